@@ -1,0 +1,1 @@
+"""Walk, measure, snapshot, split and pack nested batches."""

@@ -1,0 +1,137 @@
+"""Cut a batch into rows: in ranges for several devices, or one by one for several requests."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .tensors import copy_leaf, dress_like, is_plain, undress
+from .tree import Flat, Node, Opaque, Spec, build, leaf_indices
+
+
+def count_rows(flat: Flat) -> int:
+    for tensor in flat.leaves:
+        if tensor.dim():
+            return int(tensor.size(0))
+    raise ValueError("the batch cannot be split: it has no tensor with a dimension to cut")
+
+
+def split(flat: Flat, parts: int) -> list[Any]:
+    """Cut a batch as `tensor_split` cuts a tensor. The parts are views of it."""
+    rows = count_rows(flat)
+    size, longer = divmod(rows, parts)
+    edges = [part * size + min(part, longer) for part in range(parts + 1)]
+    ranges = [slice(edges[part], edges[part + 1]) for part in range(parts)]
+
+    def cut_tensor(tensor: Tensor) -> list[Any]:
+        return [_rows_of(tensor, picked) if tensor.dim() else tensor for picked in ranges]
+
+    def cut_sequence(node: Node, path: str) -> list[Any] | None:
+        if path == "batch" or len(node.children) != rows or not _is_flat_sequence(node):
+            return None
+        values = [build(child, ()) for child in node.children]
+        return [node.build(values[picked]) for picked in ranges]
+
+    cutter = _Cutter(flat, rows, ranges, cut_tensor, cut_sequence)
+    return cutter.cut(flat.spec, "batch", f"the batch's first tensor has {rows}")
+
+
+def unbatch(flat: Flat, rows: int) -> list[Any]:
+    """Return each row of a result, in memory of its own.
+
+    A list with no tensor in it always counts as rows. Were it repeated, each request would see
+    the others' answers.
+    """
+    expected = f"the batch had {rows} requests"
+
+    def cut_tensor(tensor: Tensor) -> list[Any]:
+        if tensor.dim() and is_plain(tensor):
+            return list(torch.ops.aten.unbind_copy.int(tensor))
+        picks = [_rows_of(tensor, row) if tensor.dim() else tensor for row in range(rows)]
+        return [copy_leaf(pick) for pick in picks]
+
+    def cut_sequence(node: Node, path: str) -> list[Any] | None:
+        is_list = node.make is list and next(leaf_indices(node), None) is None
+        if not is_list and (path == "result" or not _is_flat_sequence(node)):
+            return None
+        _check_rows(len(node.children), rows, path, expected)
+        return [build(child, ()) for child in node.children]
+
+    cutter = _Cutter(flat, rows, range(rows), cut_tensor, cut_sequence)
+    replies = cutter.cut(flat.spec, "result", expected)
+    if not cutter.found_rows:
+        raise ValueError(f"the result has no tensor or list with rows, but {expected}")
+    return replies
+
+
+class _Cutter:
+    def __init__(
+        self,
+        flat: Flat,
+        rows: int,
+        picks: Sequence[int | slice],
+        cut_tensor: Callable[[Tensor], list[Any]],
+        cut_sequence: Callable[[Node, str], list[Any] | None],
+    ) -> None:
+        self._leaves = flat.leaves
+        self._rows = rows
+        self._picks = picks
+        self._cut_tensor = cut_tensor
+        self._cut_sequence = cut_sequence
+        self._pieces: dict[int, list[Any]] = {}
+        self.found_rows = False
+
+    def cut(self, spec: Spec, path: str, expected: str) -> list[Any]:
+        if isinstance(spec, int):
+            tensor = self._leaves[spec]
+            if tensor.dim():
+                _check_rows(tensor.size(0), self._rows, path, expected)
+                self.found_rows = True
+            if spec not in self._pieces:
+                self._pieces[spec] = self._cut_tensor(tensor)
+            return self._pieces[spec]
+        if isinstance(spec, Opaque):
+            value = spec.value
+            if isinstance(value, np.ndarray) and value.shape[:1] == (self._rows,):  # names, say
+                self.found_rows = True
+                return [value[pick] for pick in self._picks]
+            return [value] * len(self._picks)
+        if (pieces := self._cut_sequence(spec, path)) is not None:
+            self.found_rows = True
+            return pieces
+        whole = build(spec, self._leaves) if spec.moves_itself else None
+        batch_size = getattr(whole, "batch_size", None)
+        if whole is not None and isinstance(batch_size, torch.Size) and batch_size:  # a TensorDict
+            _check_rows(batch_size[0], self._rows, path, expected)
+            self.found_rows = True
+            return [whole[p].clone() if isinstance(p, int) else whole[p] for p in self._picks]
+        columns = [
+            self.cut(child, path + spec.step(position), expected)
+            for position, child in enumerate(spec.children)
+        ]
+        return [spec.build([column[i] for column in columns]) for i in range(len(self._picks))]
+
+
+def _is_flat_sequence(node: Node) -> bool:
+    return node.keys is None and all(isinstance(child, Opaque) for child in node.children)
+
+
+def _check_rows(found: int, rows: int, path: str, expected: str) -> None:
+    if found != rows:
+        raise ValueError(f"{path} has {found} rows, but {expected}")
+
+
+def _rows_of(tensor: Tensor, pick: int | slice) -> Tensor:
+    bare = undress(tensor)
+    if isinstance(pick, int):
+        rows = bare[pick]
+    elif bare.is_nested:
+        rows = torch.nested.as_nested_tensor(list(bare.unbind()[pick]), layout=bare.layout)
+    elif bare.layout is torch.strided:
+        rows = bare[pick]
+    else:
+        rows = bare.to_sparse_coo().narrow_copy(0, pick.start, pick.stop - pick.start)
+        rows = rows if bare.is_sparse else rows.to_sparse(layout=bare.layout)
+    return rows if bare is tensor else dress_like(tensor)(rows)

@@ -1,0 +1,199 @@
+"""The one traversal of a batch: take it apart into its tensors, and put it together again.
+
+PyTorch's pytree supplies registered types, but does not walk: it sees neither dataclasses nor
+subclasses of dict, and names no path when it fails.
+"""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from torch import Tensor
+
+from .containers import Make, moves_itself, open_container
+from .tensors import as_tensor, is_numeric
+
+MAX_DEPTH = 64
+_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+
+
+class Opaque:
+    """A leaf that is neither a tensor nor a numeric array."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Node:
+    """A container. A plain dict has `dict` for `make`, and is rebuilt from its keys."""
+
+    __slots__ = ("make", "keys", "children")
+    by_attribute = False
+    moves_itself = False
+
+    def __init__(self, make: Make, keys: Sequence[Any] | None, children: list["Spec"]) -> None:
+        self.make = make
+        self.keys = keys
+        self.children = children
+
+    def build(self, children: list[Any]) -> Any:
+        if self.make is dict:
+            return dict(zip(self.keys or (), children, strict=True))
+        return self.make(children)
+
+    def step(self, position: int) -> str:
+        """Return how a path reads from this container to one child."""
+        key = position if self.keys is None else self.keys[position]
+        return f".{key}" if self.by_attribute else f"[{key!r}]"
+
+
+class _ObjectNode(Node):
+    __slots__ = ("by_attribute", "moves_itself")
+
+
+Spec: TypeAlias = int | Opaque | Node  # an int is an index into `Flat.leaves`
+
+
+class _TooDeep(Exception):
+    def __init__(self) -> None:
+        self.trail: list[tuple[int, str]] = []  # innermost first: a container's id, the step taken
+
+
+class Flat:
+    """A batch taken apart. A tensor that appears twice is one leaf."""
+
+    on_host: Collection[int] = ()  # the leaves under a `keep_on_host` key
+    has_arrays = False
+    has_self_movers = False  # some container has its own `.to()`
+    has_unknowns = False  # some opaque leaf might hide a tensor
+    _prying: tuple[int, ...] | None = None  # ids of the open objects, while prying
+
+    def __init__(self, batch: Any, *, pry: bool = False) -> None:
+        self.leaves: list[Any] = []  # tensors and numeric arrays
+        self._index_of: dict[int, int] = {}
+        if pry:
+            self._prying = ()
+        try:
+            self.spec = self._visit(batch, 0)
+        except _TooDeep as error:
+            raise ValueError(_explain(error.trail[::-1])) from None
+
+    def rebuild(self, leaves: Sequence[Any], move: Callable[[Node], Any] | None = None) -> Any:
+        """Return a batch like the original around `leaves`. `move` builds the self-movers."""
+        return build(self.spec, leaves, move)
+
+    def without_leaves(self) -> "Flat":
+        """Return the structure alone, so that keeping it keeps no tensor alive."""
+        hollow = copy.copy(self)
+        hollow.leaves = []
+        return hollow
+
+    def _visit(self, value: Any, depth: int) -> Spec:
+        cls = type(value)
+        if cls is Tensor:
+            pass
+        elif cls is list or cls is tuple:
+            return self._fill(Node(cls, None, []), value, value, depth)
+        elif cls is dict:
+            return self._fill(Node(dict, list(value), []), value, value.values(), depth)
+        elif cls in _ATOMS:
+            return Opaque(value)
+        elif isinstance(value, np.ndarray) and is_numeric(value):
+            self.has_arrays = True
+        elif not isinstance(value, Tensor):
+            return self._visit_object(value, depth)
+        count = len(self.leaves)
+        index = self._index_of.setdefault(id(value), count)
+        if index == count:
+            self.leaves.append(value)
+        return index
+
+    def _fill(self, node: Node, container: Any, children: Any, depth: int) -> Node:
+        try:
+            if depth == MAX_DEPTH:
+                raise _TooDeep
+            for child in children:
+                node.children.append(self._visit(child, depth + 1))
+        except _TooDeep as error:
+            error.trail.append((id(container), node.step(len(node.children)) if children else ""))
+            raise
+        return node
+
+    def _visit_object(self, value: Any, depth: int) -> Spec:
+        outer = self._prying
+        is_back_reference = outer is not None and id(value) in outer
+        opened = None if is_back_reference else open_container(value, pry=outer is not None)
+        if opened is None:
+            self.has_unknowns = True
+            return Opaque(value)
+        node = _ObjectNode(opened.make, opened.keys, [])
+        node.by_attribute = opened.by_attribute
+        node.moves_itself = moves_itself(value)
+        if outer is not None:
+            self._prying = (*outer, id(value))
+        elif node.moves_itself:  # its `.to()` may reach tensors inside helper objects
+            self._prying = ()
+        self._fill(node, value, opened.children, depth)
+        self._prying = outer
+        if node.moves_itself:
+            if next(leaf_indices(node), None) is None:  # a unit, say, whose `.to` converts
+                self.has_unknowns = True
+                return Opaque(value)
+            self.has_self_movers = True
+        return node
+
+
+def flatten(batch: Any) -> Flat:
+    """Take a batch apart, with its arrays as tensors."""
+    flat = Flat(batch)
+    if flat.has_arrays:
+        flat.leaves = [as_tensor(leaf) for leaf in flat.leaves]
+    return flat
+
+
+def build(spec: Spec, leaves: Sequence[Any], move: Callable[[Node], Any] | None = None) -> Any:
+    if isinstance(spec, int):
+        return leaves[spec]
+    if isinstance(spec, Opaque):
+        return spec.value
+    if move is not None and spec.moves_itself:
+        return move(spec)
+    return spec.build(
+        [leaves[c] if type(c) is int else build(c, leaves, move) for c in spec.children]
+    )
+
+
+def leaf_indices(spec: Spec) -> Iterator[int]:
+    if isinstance(spec, int):
+        yield spec
+    elif isinstance(spec, Node):
+        for child in spec.children:
+            yield from leaf_indices(child)
+
+
+def form_of(spec: Spec, leaves: Sequence[Any]) -> object:
+    """Return a key that is equal for samples of one structure, shapes, dtypes and devices."""
+    if isinstance(spec, int):
+        leaf = leaves[spec]
+        shape = None if getattr(leaf, "is_nested", False) else leaf.shape
+        return type(leaf), leaf.dtype, shape, getattr(leaf, "device", None)
+    if isinstance(spec, Opaque):
+        return type(spec.value)
+    children = [form_of(child, leaves) for child in spec.children]
+    return (
+        tuple(children) if spec.keys is None else frozenset(zip(spec.keys, children, strict=True))
+    )
+
+
+def _explain(trail: list[tuple[int, str]]) -> str:
+    paths: dict[int, str] = {}
+    path = "batch"
+    for container, step in trail:
+        if container in paths:
+            return f"the batch contains itself: {path} is {paths[container]}"
+        paths[container] = path
+        path += step
+    return f"the batch is nested more than {MAX_DEPTH} containers deep, at {path}"

@@ -1,0 +1,1 @@
+"""Move a batch to a device and back: CPU, CUDA, any other."""

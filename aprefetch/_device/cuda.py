@@ -1,0 +1,163 @@
+"""Move batches to a GPU: pinned staging, packed copies, rotating streams."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._batch.pack import Packing
+from .._batch.self_moving import rebuild_moved
+from .._batch.tensors import SMALL, copy_leaf, dress_like, host_copy, is_dense, is_plain, undress
+from .._batch.tree import Flat
+from .mover import ForeignMover, Mover
+from .ordering import Fence, Handover, one_per_storage, record
+
+# The allocator pools memory per stream, so new streams for each pass would strand the old pools.
+_streams: dict[tuple[torch.device, int], torch.cuda.Stream] = {}
+
+
+def make_mover(device: torch.device, *, copy_streams: int, pin: bool) -> Mover:
+    if device.type == "cuda":
+        return CudaMover(device, copy_streams, pin)
+    return Mover(device) if device.type == "cpu" else ForeignMover(device)
+
+
+def _copy_stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    key = (device, number)
+    if key not in _streams:
+        _streams.setdefault(key, torch.cuda.Stream(device))
+    return _streams[key]
+
+
+class Staged:
+    """A batch that no longer depends on its source. Any number of GPUs may copy from it."""
+
+    def __init__(self, flat: Flat, snapshot: bool, shared: bool, pin: bool) -> None:
+        self.shared = shared
+        self.alone: dict[int, Tensor] = {}  # each gets a copy to itself
+        self.unmoved: dict[int, Tensor] = {}  # stay on the host, or may
+        self.borrowed: list[Tensor] = []  # pinned by the source
+        self.dress: dict[int, Callable[[Tensor], Tensor]] = {}
+        small: dict[int, Tensor] = {}
+        on_gpu: list[Tensor] = []
+        for index, leaf in enumerate(flat.leaves):
+            stays = index in flat.on_host
+            if stays or flat.has_self_movers:
+                self.unmoved[index] = copy_leaf(leaf) if snapshot and leaf.is_cpu else leaf
+                if stays:
+                    self.unmoved[index] = self.unmoved[index].cpu()
+                    continue
+            if type(leaf) is not Tensor:
+                self.dress[index] = dress_like(leaf)
+                leaf = undress(leaf)
+            if not (leaf.is_cpu and is_plain(leaf)):
+                self.alone[index] = _stage_unusual(leaf, snapshot, pin)
+                on_gpu.append(self.alone[index])
+            elif leaf.nbytes < SMALL:
+                small[index] = leaf if is_dense(leaf) else leaf.clone()
+            elif not snapshot and is_dense(leaf) and (not pin or leaf.is_pinned()):
+                self.alone[index] = leaf
+                self.borrowed.append(leaf)
+            else:
+                self.alone[index] = host_copy(leaf, pin=pin)
+        self.packing = Packing(small)
+        self.buffers = self.packing.allocate(pin=pin)
+        self.packing.fill(self.buffers, small)
+        self.handover = Handover(on_gpu)
+        self.count = len(flat.leaves)
+        self.flat = flat.without_leaves()
+
+
+def _stage_unusual(tensor: Tensor, snapshot: bool, pin: bool) -> Tensor:
+    if tensor.is_cpu and pin and not tensor.is_quantized:
+        # pin_memory() returns a pinned tensor as it is, and the source may then overwrite it.
+        return (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
+    return tensor.clone() if snapshot else tensor
+
+
+class _Moving(threading.local):
+    """Per thread, because the thread of a pass that is ending may overlap that of the next."""
+
+    def __init__(self) -> None:
+        self.memory: list[Tensor] = []  # of the batch between `move` and `seal`
+        self.rebuilt = False  # its own `.to()` may have made other tensors
+        self.borrowed: deque[tuple[torch.cuda.Event, list[Tensor]]] = deque()
+
+
+class CudaMover(Mover):
+    def __init__(self, device: torch.device, copy_streams: int, pin: bool) -> None:
+        super().__init__(device)
+        self.slots = copy_streams + 2
+        self._pin = pin
+        self._turns = itertools.cycle(range(copy_streams))
+        self._moving = _Moving()
+
+    def thread_setup(self) -> Callable[[], None]:
+        stream = torch.cuda.current_stream(self.device)
+
+        def set_up() -> None:
+            torch.cuda.set_device(self.device)  # a new thread would give GPU 0 a context
+            torch.cuda.set_stream(stream)
+
+        return set_up
+
+    def stage(self, batch: Any, flat: Flat, snapshot: bool, shared: bool) -> Staged:
+        return Staged(flat, snapshot, shared, self._pin)
+
+    def move(self, staged: Staged) -> Any:
+        """Start the copies. The copy stream stays this thread's current one."""
+        turn = next(self._turns)
+        stream = _copy_stream(self.device, turn)
+        torch.cuda.set_stream(stream)
+        with ExitStack() as stack:
+            # A copy between GPUs runs on the source GPU's current stream.
+            for other in {t.device for t in staged.alone.values() if t.is_cuda} - {self.device}:
+                stack.enter_context(torch.cuda.stream(_copy_stream(other, turn)))
+            staged.handover.accept()
+            buffers = {
+                dtype: buffer.to(self.device, non_blocking=True)
+                for dtype, buffer in staged.buffers.items()
+            }
+            moved = {
+                index: tensor.to(self.device, non_blocking=True, copy=staged.shared)
+                for index, tensor in staged.alone.items()
+            }
+        self._hold_until_copied(staged.borrowed, stream)
+        self._moving.memory = [*buffers.values(), *one_per_storage(moved.values())]
+        self._moving.rebuilt = staged.flat.has_self_movers
+
+        moved |= staged.packing.unpack(buffers)
+        for index, dress in staged.dress.items():
+            moved[index] = dress(moved[index])
+        unmoved = staged.unmoved
+        if staged.shared:
+            unmoved = {i: copy_leaf(t) if t.is_cpu else t for i, t in unmoved.items()}
+        after = [moved[i] if i in moved else unmoved[i] for i in range(staged.count)]
+        before = [moved[i] if t.is_cuda else t for i, t in unmoved.items()]
+        return rebuild_moved(staged.flat, before, after, self.device)
+
+    def seal(self, batch: Any, transformed: bool) -> Fence:
+        memory, self._moving.memory = self._moving.memory, []
+        if transformed or self._moving.rebuilt:
+            flat = Flat(batch, pry=True)
+            outputs = [leaf for leaf in flat.leaves if isinstance(leaf, Tensor)]
+            memory = one_per_storage(outputs + memory if flat.has_unknowns else outputs)
+        return Fence(torch.cuda.current_stream(self.device), memory)
+
+    def finish(self) -> None:
+        while self._moving.borrowed:
+            self._moving.borrowed[0][0].synchronize()
+            self._moving.borrowed.popleft()
+
+    def _hold_until_copied(self, tensors: list[Tensor], stream: torch.cuda.Stream) -> None:
+        # PyTorch tracks its own pinned blocks, but not one reached through NumPy or registered.
+        borrowed = self._moving.borrowed
+        while borrowed and borrowed[0][0].query():
+            borrowed.popleft()
+        if tensors:
+            borrowed.append((record(stream), tensors))

@@ -1,0 +1,32 @@
+"""`run`: the fastest event loop at hand, with no change to the loop policy."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Do as `asyncio.run`, on uvloop where that is installed."""
+    if not asyncio.iscoroutine(coroutine):
+        raise TypeError(
+            f"coroutine must be a called async function, like main(), not {coroutine!r}"
+        )
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        coroutine.close()
+        raise RuntimeError("an event loop is already running, as in a notebook; use `await` here")
+    with asyncio.Runner(loop_factory=_loop_factory()) as runner:
+        return runner.run(coroutine)
+
+
+def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop
+    return uvloop.new_event_loop

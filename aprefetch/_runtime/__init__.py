@@ -1,0 +1,1 @@
+"""Queues, producer, transfer stage, shutdown and timings."""

@@ -1,0 +1,36 @@
+"""Take an item from a caller, so that another thread can use it later."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._batch.tensors import copy_leaf, dress_like, undress
+from .._batch.tree import Flat
+from .._device.ordering import Handover
+
+
+class Item:
+    """Detached, copied if asked, and ordered after the caller's current CUDA streams."""
+
+    __slots__ = ("_value", "_handover")
+
+    def __init__(self, value: Any, flat: Flat, *, snapshot: bool) -> None:
+        leaves = [_detached(leaf) for leaf in flat.leaves]
+        if snapshot:
+            leaves = [copy_leaf(leaf) for leaf in leaves]
+        unchanged = not snapshot and all(a is b for a, b in zip(leaves, flat.leaves, strict=True))
+        self._value = value if unchanged else flat.rebuild(leaves)
+        on_gpu = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_cuda]
+        self._handover = Handover(on_gpu) if on_gpu else None
+
+    def accept(self) -> Any:
+        """Return the item, safe to use on this thread's current streams."""
+        if self._handover is not None:
+            self._handover.accept()
+        return self._value
+
+
+def _detached(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor) and leaf.requires_grad:
+        return dress_like(leaf)(undress(leaf).detach())
+    return leaf

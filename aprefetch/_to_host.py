@@ -1,0 +1,41 @@
+"""Wait for a GPU without blocking the loop."""
+
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ._batch.tree import flatten
+from ._device.download import Download, QueuedWork
+from ._device.resolve import DeviceLike, resolve_device
+from ._runtime import process
+from ._runtime.threads import Crew, Errands
+from ._runtime.waiting import wait_for_future
+
+T = TypeVar("T")
+_errands = Errands(Crew())
+process.child_resets.append(_errands.forget)
+
+
+def to_host(batch: T) -> Coroutine[Any, Any, T]:
+    """Start copying a batch to the CPU now, and return a coroutine for the detached result.
+
+    The copies follow the work queued on each tensor's current stream.
+    """
+    download = Download(flatten(batch))
+    return _finish(download.work, download.finish)
+
+
+def synchronize(device: DeviceLike = None) -> Coroutine[Any, Any, None]:
+    """Return a coroutine that ends after the work now queued on the device's current stream."""
+    work = QueuedWork({resolve_device(device)})
+    return _finish(work, work.wait)
+
+
+async def _finish(work: QueuedWork, finish: Callable[[], T]) -> T:
+    if work.queue:
+        finished = _errands.submit("device waiter", finish, work.queue)
+    else:
+        finished = Future()
+        finished.set_result(finish())
+    await wait_for_future(finished)
+    return finished.result()

@@ -1,0 +1,149 @@
+"""Every use of PyTorch's private API. Each has a fallback that is slower or notices less."""
+
+import contextlib
+import importlib
+import os
+import pickle
+import struct
+import time
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate
+
+
+def _find(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ImportError:
+        return None
+
+
+_PYTREE_NODES = _find("torch.utils._pytree", "SUPPORTED_NODES") or {}
+_COLLATE = _find("torch.utils.data._utils.collate", "collate")
+_COLLATE_RULES = _find("torch.utils.data._utils.collate", "default_collate_fn_map")
+_FORGET_PIDS = _find("torch.utils.data._utils.signal_handling", "_remove_worker_pids")
+_LOADER_ITERATOR = _find("torch.utils.data.dataloader", "_BaseDataLoaderIter") or ()
+_PROFILER_STATE = vars(torch.autograd.profiler)
+
+
+def pytree_parts(value: Any) -> tuple[Sequence[Any], Callable[[Iterable[Any]], Any]] | None:
+    """Return a registered pytree type's children, and a function that rebuilds it from others."""
+    registration = _PYTREE_NODES.get(type(value))
+    if registration is None:
+        return None
+    children, context = registration.flatten_fn(value)
+    return list(children), lambda replaced: registration.unflatten_fn(replaced, context)
+
+
+def collate_with(samples: Any, rules: dict[type, Callable[..., Any]]) -> Any:
+    """Run `default_collate` with the rules for some types replaced."""
+    if _COLLATE is None or _COLLATE_RULES is None:
+        return default_collate(samples)
+    return _COLLATE(samples, collate_fn_map=_COLLATE_RULES | rules)
+
+
+def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return a sparse COO tensor's arrays; the public accessors refuse an uncoalesced one."""
+    if tensor.is_coalesced():
+        return [tensor.indices(), tensor.values()]
+    return [tensor._indices(), tensor._values()]
+
+
+def profiler_running() -> bool:
+    return _PROFILER_STATE.get("_is_profiler_enabled") is True
+
+
+def owns_workers(value: Any) -> bool:
+    """Tell whether a value is a DataLoader's iterator, with worker processes."""
+    return issubclass(type(value), _LOADER_ITERATOR) and hasattr(value, "_workers")
+
+
+def persistent_iterator(loader: Any) -> Any:
+    """Return the iterator that owns a loader's persistent workers, if they have started."""
+    if getattr(loader, "persistent_workers", False) is True:
+        return getattr(loader, "_iterator", None)
+    return None
+
+
+def forget_iterator(loader: Any) -> None:
+    """Make a loader, or a copy of one, start workers of its own when it is next read."""
+    loader._iterator = None
+    if hasattr(loader, "_initial_iter_for_state_dict"):  # StatefulDataLoader
+        loader._initial_iter_for_state_dict = False
+
+
+class WorkerPool:
+    """The worker processes behind a DataLoader's iterator."""
+
+    _NEEDED = (
+        "_persistent_workers",
+        "_shutdown",
+        "_shutdown_workers",
+        "_worker_result_queue",
+        "_workers_status",
+    )
+
+    @classmethod
+    def behind(cls, iterator: Any) -> "WorkerPool | None":
+        """Return None for any other iterator, whose clean-up is then left to its finalizer."""
+        known = owns_workers(iterator) and all(hasattr(iterator, name) for name in cls._NEEDED)
+        return cls(iterator) if known else None
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+        self.processes: list[BaseProcess] = list(iterator._workers)
+        self.persistent: bool = iterator._persistent_workers
+        # Otherwise PyTorch's SIGCHLD handler raises on the main thread, at any line.
+        if getattr(iterator, "_worker_pids_set", False) and _FORGET_PIDS is not None:
+            _FORGET_PIDS(id(iterator))
+            iterator._worker_pids_set = False
+
+    def needs(self, process: BaseProcess) -> bool:
+        """Tell whether the loader still counts on this worker."""
+        if self._iterator._shutdown:
+            return False
+        return self.persistent or self._iterator._workers_status[self.processes.index(process)]
+
+    def kill(self, reading: Callable[[], bool]) -> None:
+        """Kill the workers, and make whoever is waiting for their results fail at once."""
+        pin_thread = getattr(self._iterator, "_pin_memory_thread", None)
+        if pin_thread is not None:
+            self._iterator._pin_memory_thread_done_event.set()
+        for process in self.processes:
+            process.kill()
+        if pin_thread is None:
+            self._jam_results(reading)
+            return
+        self._iterator._data_queue.put(None)
+        self._jam_results(pin_thread.is_alive)
+        # PyTorch would stop this thread through a lock that a dead worker may hold.
+        if not self._iterator._shutdown:
+            del self._iterator._pin_memory_thread
+
+    def _jam_results(self, reading: Callable[[], bool]) -> None:
+        # The parent holds the pipe's write end too, so a reader never sees its end, and a worker
+        # killed in mid-message would block it for good. Zeros complete that message, invalidly.
+        if os.name != "posix":
+            return
+        nothing = pickle.dumps((None, None))
+        filler = struct.pack("!i", len(nothing)) + nothing
+        deadline = time.monotonic() + 1
+        with contextlib.suppress(OSError, AttributeError):
+            results = self._iterator._worker_result_queue
+            results._sem.acquire(False)  # as put() would; get() releases it
+            pipe = results._writer.fileno()
+            os.set_blocking(pipe, False)
+            while reading() and time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    os.write(pipe, filler)
+                    filler = bytes(2**16)
+                time.sleep(0.001)
+
+    def shut_down(self, loader: Any) -> None:
+        """Stop and join the workers. A loader that kept them starts new ones next time."""
+        self._iterator._shutdown_workers()
+        if persistent_iterator(loader) is self._iterator:
+            forget_iterator(loader)

@@ -1,0 +1,1 @@
+"""Measure DataLoader settings, and pick the best."""

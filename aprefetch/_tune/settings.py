@@ -1,0 +1,85 @@
+"""The DataLoader settings that are tuned, and copies of a loader that have them."""
+
+import copy
+import random
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
+
+from .._packed import Packed, packed
+from .._torch_private import forget_iterator
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
+
+class Settings(NamedTuple):
+    """In order of cost, so that the least of several settings is the cheapest."""
+
+    num_workers: int
+    prefetch_factor: int
+    persistent_workers: bool
+    pin_memory: bool
+    packed: bool
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any]) -> "Settings":
+        return cls(
+            loader.num_workers,
+            loader.prefetch_factor or 2,
+            loader.persistent_workers,
+            loader.pin_memory,
+            isinstance(loader.collate_fn, Packed),
+        )
+
+    def with_workers(self, count: int) -> "Settings":
+        if count:
+            return self._replace(num_workers=count)
+        return Settings(0, 2, False, self.pin_memory, False)
+
+    def keywords(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        """Return DataLoader's arguments, with `collate_fn` unless that is the default."""
+        keywords: dict[str, Any] = {
+            "num_workers": self.num_workers,
+            "prefetch_factor": self.prefetch_factor if self.num_workers else None,
+            "persistent_workers": self.persistent_workers,
+            "pin_memory": self.pin_memory,
+        }
+        collate = loader.collate_fn
+        if self.packed:
+            collate = packed(collate)
+        elif isinstance(collate, Packed):
+            collate = collate.__wrapped__
+        if collate is not (default_convert if loader.batch_sampler is None else default_collate):
+            keywords["collate_fn"] = collate
+        return keywords
+
+
+def with_keywords(loader: DataLoader[Any], keywords: dict[str, Any]) -> DataLoader[Any]:
+    """Copy a loader. Its class's constructor is not called, since a subclass's may differ."""
+    changed = copy.copy(loader)
+    forget_iterator(changed)
+    if isinstance(changed.collate_fn, Packed):
+        changed.collate_fn = changed.collate_fn.__wrapped__
+    vars(changed).update(keywords)
+    if not changed.num_workers:
+        changed.timeout = 0
+    return changed
+
+
+def for_trial(loader: DataLoader[Any], settings: Settings) -> DataLoader[Any]:
+    """Copy a loader so that reading it advances none of the original's state."""
+    trial = with_keywords(loader, settings.keywords(loader))
+    dataset = loader.dataset
+    if not settings.num_workers:  # workers get copies anyway
+        if isinstance(dataset, IterableDataset):
+            dataset = copy.deepcopy(dataset)
+        elif hasattr(dataset, "__dict__"):
+            dataset = copy.copy(dataset)
+            for name, value in vars(loader.dataset).items():
+                if isinstance(value, _GENERATORS):
+                    vars(dataset)[name] = copy.deepcopy(value)
+    parts = {name: getattr(loader, name) for name in ("sampler", "batch_sampler", "generator")}
+    vars(trial).update(copy.deepcopy(parts, {id(loader.dataset): dataset}), dataset=dataset)
+    return trial

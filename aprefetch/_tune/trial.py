@@ -1,0 +1,167 @@
+"""Measure one setting, within a deadline."""
+
+import contextlib
+import multiprocessing
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from .._device.download import QueuedWork
+from .._device.resolve import resolve_device
+from .._runtime.cursor import FINISHED, Cursor
+from .._runtime.errors import Stalled
+from .._runtime.feed import Feed
+from .._runtime.options import Options
+from .._runtime.threads import CLOSE_WAIT, join
+from .._torch_private import WorkerPool, persistent_iterator
+from .machine import memory_of
+from .settings import Settings, for_trial
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One measured setting. If it failed, `error` says why and the rate is 0."""
+
+    settings: dict[str, Any]  # keyword arguments for DataLoader
+    batches_per_second: float = 0.0  # over an epoch, start-up included
+    speedup: float = 0.0  # over the loader as it was given
+    first_batch: float | None = None  # seconds
+    memory: int | None = None  # bytes, of this process and its workers; Linux only
+    busy: float | None = None  # the share of the time spent in `step`
+    error: str | None = None
+
+
+@dataclass
+class _Pass:
+    started: float = field(default_factory=perf_counter)
+    first_arrival: float = 0.0
+    steps_ended: list[float] = field(default_factory=list)
+    stepping: float = 0.0
+    ended: float | None = None  # set only if the source came to its end
+
+
+class Measurement:
+    """Runs for about `seconds`, gives up at `deadline`, and has cleaned up by `hard_deadline`."""
+
+    def __init__(
+        self, loader: DataLoader[Any], settings: Settings, step: Callable[[Any], object] | None
+    ) -> None:
+        self._loader = loader
+        self._settings = settings
+        self._step = step
+        # Workers deliver in rounds, so a rate is taken from the end of one to the end of another.
+        self._round = max(settings.num_workers, 1)
+        self._passes: list[_Pass] = []
+        self._memory: int | None = None
+        self._other_children = set(multiprocessing.active_children())
+
+    def run(self, seconds: float, deadline: float, hard_deadline: float) -> Trial:
+        keywords = self._settings.keywords(self._loader)
+        try:
+            loader = for_trial(self._loader, self._settings)
+            feed = Feed(loader, [resolve_device(None)], Options(depth=2, timeout=0.05))
+            try:
+                self._read(feed, seconds, deadline)
+            finally:
+                _clean_up(feed, hard_deadline)
+            rate = self._rate()
+        except _StepFailed as failed:
+            raise failed.args[0] from None
+        except Exception as error:
+            lines = str(error).strip().splitlines() or [""]
+            return Trial(settings=keywords, error=f"{type(error).__name__}: {lines[-1]}")
+        first, last = self._passes[0], self._passes[-1]
+        stepping = sum(each.stepping for each in self._passes)
+        span = (last.ended or last.steps_ended[-1]) - first.first_arrival
+        return Trial(
+            settings=keywords,
+            batches_per_second=rate,
+            first_batch=first.first_arrival - first.started,
+            memory=self._memory,
+            busy=min(stepping / span, 1.0) if self._step else None,
+        )
+
+    def _read(self, feed: Feed, seconds: float, deadline: float) -> None:
+        started = perf_counter()
+        while True:
+            self._read_pass(feed, started + seconds, deadline)
+            latest = self._passes[-1]
+            if not latest.steps_ended:
+                self._passes.pop()
+                if self._passes:
+                    return
+                if latest.ended:
+                    raise ValueError("the loader gave no batches")
+                raise TimeoutError(f"no batch within {perf_counter() - started:.1f} s")
+            # Persistent workers show their worth only from the second epoch on.
+            again = self._settings.persistent_workers and len(self._passes) == 1
+            fits = 2 * perf_counter() - latest.started < (deadline if again else started + seconds)
+            if not (latest.ended and fits):
+                return
+
+    def _read_pass(self, feed: Feed, enough_at: float, deadline: float) -> None:
+        cursor, this = Cursor(feed, [0]), _Pass()
+        self._passes.append(this)
+        while perf_counter() < deadline:
+            try:
+                batch = cursor.next()
+            except Stalled:
+                continue
+            if batch is FINISHED:
+                this.ended = perf_counter()
+                return
+            this.first_arrival = this.first_arrival or perf_counter()
+            self._take_step(batch, feed, this)
+            count = len(this.steps_ended)
+            if len(self._passes) == 1 and count == 1:
+                self._measure_memory()
+            if count > self._round and not count % self._round and perf_counter() >= enough_at:
+                self._measure_memory()
+                return
+
+    def _take_step(self, batch: Any, feed: Feed, this: _Pass) -> None:
+        began = perf_counter()
+        if self._step is not None:
+            try:
+                self._step(batch)
+            except Exception as error:
+                raise _StepFailed(error) from None
+            QueuedWork({feed.ports[0].mover.device}).wait()
+        this.steps_ended.append(perf_counter())
+        this.stepping += this.steps_ended[-1] - began
+
+    def _measure_memory(self) -> None:
+        workers = set(multiprocessing.active_children()) - self._other_children
+        memory = memory_of([os.getpid(), *(worker.pid for worker in workers)])
+        self._memory = max(memory or 0, self._memory or 0) or None
+
+    def _rate(self) -> float:
+        persistent = self._settings.persistent_workers
+        whole = [(len(p.steps_ended), p.ended - p.started) for p in self._passes if p.ended]
+        if counted := whole[persistent:] or whole:
+            return sum(batches for batches, _ in counted) / sum(time for _, time in counted)
+        this = self._passes[0]
+        rounds = this.steps_ended[self._round - 1 :: self._round]
+        if len(rounds) < 2:
+            raise TimeoutError(f"only {len(this.steps_ended)} batch(es) came in the time allowed")
+        steady = (len(rounds) - 1) * self._round / (rounds[-1] - rounds[0])
+        with contextlib.suppress(TypeError):  # an epoch of unknown length hides its start-up
+            length = len(self._loader)
+            if not persistent and length > self._round:
+                return length / (rounds[0] - this.started + (length - self._round) / steady)
+        return steady
+
+
+class _StepFailed(Exception):
+    """The fault is in the user's step, so no other setting would fare better."""
+
+
+def _clean_up(feed: Feed, deadline: float) -> None:
+    join(feed.close(), min(max(deadline - perf_counter(), 0.0), CLOSE_WAIT))
+    if (pool := WorkerPool.behind(persistent_iterator(feed.source))) is not None:
+        pool.kill(reading=lambda: False)
+        pool.shut_down(feed.source)
