@@ -1,0 +1,205 @@
+"""The examples, run as their users run them."""
+
+import contextlib
+import importlib
+import json
+import re
+import signal
+import socket
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+from .helpers import PATIENCE, ROOT, run_python, start_python
+
+pytestmark = pytest.mark.timeout(400)
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # OpenMP crawls on a busy machine
+
+
+def example(name, *arguments):
+    return run_python(f"examples/{name}.py", *arguments, timeout=300, env=ONE_THREAD)
+
+
+def number_after(label, output):
+    return float(re.findall(rf"{label}:? (\d[\d.e+-]*)", output)[-1])
+
+
+@pytest.fixture
+def import_example(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return importlib.import_module
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_train_reaches_95_percent_and_ends_with_the_stats():
+    output = example("train")
+    assert number_after(r"accuracy on \S+", output) >= 95
+    assert output.splitlines()[-1].startswith("bottleneck: ")
+
+
+def test_train_learns_a_users_folder_of_images(tmp_path):
+    for name, colour in {"dark ones": 30, "light": 220}.items():
+        (folder := tmp_path / name).mkdir()
+        (folder / "._0.jpg").write_text("a file of the operating system's")
+        (folder / "notes.txt").write_text("not an image")
+        for number, (mode, suffix) in enumerate([("RGB", "JPG"), ("L", "png"), ("P", "gif")] * 8):
+            image = Image.new("L", (20 + number, 30), colour).convert(mode)
+            image.save(folder / f"{number}.{suffix}")
+    output = example("train", "--images", tmp_path, "--epochs", 8)
+    assert number_after(r"accuracy on \S+", output) == 100
+
+
+def test_an_image_folder_scales_16_bits_and_names_what_is_wrong(tmp_path, import_example):
+    module = import_example("image_folder")
+    with pytest.raises(module.BadImages, match="at least two subfolders"):
+        module.ImageFolder(tmp_path)
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    Image.fromarray(np.full((4, 4), 0x8000, np.uint16)).save(tmp_path / "a/deep.png")
+    (tmp_path / "b/broken.png").write_text("not an image")
+    dataset = module.ImageFolder(tmp_path)
+    assert (dataset[0][0] == 128).all()
+    with pytest.raises(module.BadImages, match=r"cannot read .*broken\.png"):
+        dataset[1]
+
+
+def test_classic():
+    output = example("classic")
+    assert output.count("images (32, 3, 32, 32) torch.float16") == 2
+    assert output.count("features (32, 4, 6) torch.float32, names on cpu") == 2
+
+
+def test_side_by_side():
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", example("side_by_side"))]
+    assert len(set(losses)) >= 3
+    assert min(losses) < 0.5
+
+
+def test_bulk_inference():
+    output = example("bulk_inference")
+    assert "scored 359 of 359" in output
+    assert number_after("accuracy", output) > 90
+
+
+def test_data_parallel_matches_single_device_training():
+    tolerance = 1e-2 if torch.cuda.is_available() else 1e-5  # convolutions use TF32 there
+    assert number_after("training", example("data_parallel")) < tolerance
+
+
+def test_tune_prints_its_table_and_writes_the_plot(tmp_path):
+    plot, trace = tmp_path / "plot.png", tmp_path / "trace.json"
+    assert "* best: num_workers=" in example(
+        "tune", "--budget", 3, "--plot", plot, "--trace", trace
+    )
+    assert plot.stat().st_size
+    assert json.loads(trace.read_text())["traceEvents"]
+
+
+def test_ddp_matches_the_plain_loop_also_when_killed_and_resumed(tmp_path):
+    def torchrun(folder, *arguments):
+        place = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", 2]
+        script = ["examples/ddp.py", "--folder", tmp_path / folder, *arguments]
+        loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+        return run_python("-m", "torch.distributed.run", *place, *script, env=loopback)
+
+    torchrun("plain", "--plain")
+    with pytest.raises(AssertionError, match="SIGKILL"):
+        torchrun("resumed", "--crash-at", 18)
+    assert "resumes after step 15" in torchrun("resumed")
+    plain, resumed = (torch.load(tmp_path / name / "weights.pt") for name in ("plain", "resumed"))
+    torch.testing.assert_close(resumed, plain, rtol=0, atol=0)
+
+
+def test_actor_learner_learns():
+    output = example("actor_learner")
+    assert number_after("mean return", output) > 195
+    assert "policy lag" in output
+
+
+def test_an_actors_crash_ends_the_run_with_that_error(import_example, run):
+    module, error = import_example("actor_learner"), KeyError()
+
+    class Crashes(module.gymnasium.Wrapper):
+        def step(self, action):
+            raise error
+
+    environments = [module.gymnasium.make("CartPole-v1") for _ in range(module.ACTORS)]
+    environments[3] = Crashes(environments[3])
+    with pytest.raises(KeyError) as caught:
+        run(module.main(make_environment=environments.pop))
+    assert caught.value is error
+
+
+@contextlib.contextmanager
+def serving(*arguments):
+    with start_python("examples/serve.py", "--port", 0, *arguments) as server:
+        try:
+            found = (re.search(r"running on (\S+)", line) for line in server.stderr)
+            url = next(match for match in found if match)[1]
+            assert url.startswith("http://127.0.0.1:")
+            with httpx.Client(base_url=url, timeout=100, trust_env=False) as client:
+                yield server, client
+        finally:
+            server.kill()
+
+
+def request_bytes(body):
+    return (
+        f"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    )
+
+
+def test_the_server(import_example):
+    image, label = import_example("digits").load_digits()[0][0]
+    digit = {"pixels": (image.flatten() * 16).tolist()}
+    with serving("--max-pending", 1) as (server, client), contextlib.ExitStack() as sockets:
+
+        def connect():
+            address = ("127.0.0.1", client.base_url.port)
+            return sockets.enter_context(socket.create_connection(address, PATIENCE))
+
+        assert client.post("/predict", json=digit).json()["digit"] == label
+        for body in (b"", b"{", b"\xff", b'{"pixels": [1]}', b'{"pixels": [%b1]}' % (b"NaN," * 63)):
+            assert client.post("/predict", content=body).status_code == 422
+        assert client.post("/predict", content=b" " * 5000).status_code == 413
+
+        connections, statuses = [connect() for _ in range(30)], set()
+        for _ in range(50):
+            for connection in connections:
+                connection.sendall(request_bytes(json.dumps(digit)))
+            for connection in connections:
+                answer = b""
+                while not answer.endswith(b"}"):
+                    answer += connection.recv(4096)
+                statuses.add(answer.split()[1])
+            if len(statuses) > 1:
+                break
+        assert statuses == {b"200", b"503"}
+
+        lines = [json.loads(line) for line in client.get("/score").text.splitlines()]
+        assert sum(len(line["digits"]) for line in lines) == 359
+
+        helpers = psutil.Process(server.pid).children()  # the fork server and a resource tracker
+        with client.stream("GET", "/score?repeat=10000") as response:
+            next(lines := response.iter_lines())
+            assert client.get("/health").json() == {"scoring": 1}
+            workers = [worker for helper in helpers for worker in helper.children()]
+        assert len(workers) == 1
+        assert psutil.wait_procs(workers, PATIENCE)[1] == []
+
+        half_sent, request = connect(), request_bytes(json.dumps(digit))
+        half_sent.sendall(request[:-5])
+        client.get("/health")
+        server.send_signal(signal.SIGTERM)
+        assert any("Waiting for connections to close" in line for line in server.stderr)
+        half_sent.sendall(request[-5:])
+        assert half_sent.recv(4096).startswith(b"HTTP/1.1 200")
+        assert "Traceback" not in server.communicate(timeout=PATIENCE)[1]
