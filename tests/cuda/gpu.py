@@ -7,8 +7,8 @@ import torch
 
 from .. import standin
 
-DEVICE = torch.device("cuda", min(1, torch.cuda.device_count() - 1))
-ALL_DEVICES = [torch.device("cuda", i % torch.cuda.device_count()) for i in range(4)]
+ALL_DEVICES = [torch.device("cuda", i % max(torch.cuda.device_count(), 1)) for i in range(4)]
+DEVICE = ALL_DEVICES[1]  # not GPU 0 where there is a choice, since every new thread starts there
 standin_only = pytest.mark.skipif(not standin.ACTIVE, reason="needs the stand-in's probes")
 
 

@@ -1,0 +1,142 @@
+"""`Batcher` under light load, under overload, and over HTTP on loopback."""
+
+import asyncio
+import collections
+import contextlib
+import json
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from time import perf_counter
+
+import numpy as np
+import psutil
+
+import aprefetch
+
+from .measure import duration, interleave, percentile, print_table, ratio
+
+MODEL_TIME, MAX_SIZE = 0.04, 32
+CAPACITY = MAX_SIZE / MODEL_TIME
+
+
+def model(batch):
+    time.sleep(MODEL_TIME)
+    return batch.view(len(batch), 4) + 1  # refuses a malformed batch, after taking its time
+
+
+async def offer(rate, seconds, troubled=0.0):
+    """Send Poisson arrivals. Return the outcomes, the latencies, and memory after each second."""
+    rng, outcomes, latencies, memory = random.Random(0), collections.Counter(), [], []
+
+    async def request(number):
+        fate, start = rng.random(), perf_counter()
+        malformed = fate < troubled
+        try:
+            async with asyncio.timeout(rng.random() if fate > 1 - troubled else None):
+                answer = await batcher.submit(np.full(5 if malformed else 4, number))
+        except (aprefetch.Overloaded, TimeoutError) as error:
+            outcomes[type(error).__name__] += 1
+        except RuntimeError:
+            assert malformed
+            outcomes["refused by fn"] += 1
+        else:
+            assert answer.tolist() == [number + 1] * 4
+            outcomes["answered"] += 1
+            latencies.append(perf_counter() - start)
+
+    async with (
+        aprefetch.Batcher(model, "cpu", max_size=MAX_SIZE) as batcher,
+        asyncio.TaskGroup() as tasks,
+    ):
+        start = due = perf_counter()
+        for number in range(int(rate * seconds)):
+            due += rng.expovariate(rate)
+            if due > perf_counter():
+                await asyncio.sleep(due - perf_counter())
+            tasks.create_task(request(number))
+            if due - start > len(memory) + 1:
+                memory.append(psutil.Process().memory_info().rss / 2**20)
+        in_time = (outcomes["answered"] + outcomes["refused by fn"]) / (perf_counter() - start)
+        answered = outcomes["answered"] / (perf_counter() - start)
+    assert outcomes.total() == int(rate * seconds)
+    return in_time, answered, latencies, memory
+
+
+def in_process():
+    latencies = aprefetch.run(offer(100, 15))[2]
+    median = statistics.median(latencies)
+    yield "median latency at 100/s", f"{duration(median)}, {median / MODEL_TIME:.2f}x the model's"
+    peak = aprefetch.run(offer(1.2 * CAPACITY, 10))[0]
+    yield "peak throughput", f"{peak:.0f}/s"
+    for label, troubled in {"": 0, ", a tenth cancelled and a tenth malformed": 0.1}.items():
+        handled, answered, _, memory = aprefetch.run(offer(10 * CAPACITY, 15, troubled))
+        yield (
+            f"at 10x capacity{label}",
+            f"{handled / peak:.0%} of peak through fn, {answered / peak:.0%} with good answers; "
+            f"{memory[2]:.0f} MiB after 3 s, {memory[-1]:.0f} MiB at the end",
+        )
+
+
+async def hammer(port, path, connections=64, seconds=3):
+    body = json.dumps({"pixels": [8] * 64})
+    request = (
+        f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    )
+    latencies, end = [], perf_counter() + seconds
+
+    async def client():
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        with contextlib.closing(writer):
+            while (start := perf_counter()) < end:
+                writer.write(request)
+                answer = await reader.readuntil(b"}")
+                assert answer.startswith(b"HTTP/1.1 200"), answer
+                latencies.append(perf_counter() - start)
+
+    async with asyncio.timeout(seconds + 30):
+        await asyncio.gather(*(client() for _ in range(connections)))
+    return len(latencies) / seconds, statistics.median(latencies), percentile(latencies, 0.99)
+
+
+@contextlib.contextmanager
+def server(path, *command):
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, *command, "--port", str(port)], **quiet) as process:
+        try:
+            for _ in range(120):
+                with contextlib.suppress(OSError, AssertionError, EOFError):
+                    aprefetch.run(hammer(port, path, connections=1, seconds=0.1))
+                    break
+                time.sleep(0.5)
+            yield lambda: aprefetch.run(hammer(port, path))
+        finally:
+            process.terminate()
+
+
+def over_http():
+    commands = {
+        "examples/serve.py": ["/predict", "examples/serve.py"],
+        "the same, with no batching": ["/predict", "examples/serve.py", "--max-size", "1"],
+        "mosec": ["/inference", "-m", "benchmarks.mosec_server", "--address", "127.0.0.1"],
+    }
+    with contextlib.ExitStack() as stack:
+        servers = {name: stack.enter_context(server(*words)) for name, words in commands.items()}
+        results = interleave(servers, 5)
+    own = [rate for rate, _, _ in results["examples/serve.py"]]
+    for name, rounds in results.items():
+        rates, medians, tails = map(list, zip(*rounds, strict=True))
+        yield (
+            f"HTTP, 64 connections: {name}",
+            f"{statistics.median(rates):.0f}/s, median {duration(medians)}, "
+            f"p99 {duration(tails)}; our speed {ratio(own, rates)}",
+        )
+
+
+if __name__ == "__main__":
+    print_table(["case", "result"], [*in_process(), *over_http()])

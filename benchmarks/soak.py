@@ -1,0 +1,98 @@
+"""A million batches and 2,000 passes with the cyclic GC off, and how fast faults are handled."""
+
+import asyncio
+import contextlib
+import gc
+import multiprocessing
+import signal
+import threading
+from time import perf_counter
+
+import psutil
+import torch
+
+import aprefetch
+from tests.helpers import numbers, script, start_python, wait_until_clean
+from tests.test_process import STUCK
+
+from .measure import duration, print_table, timed, timer_lateness
+
+PASSES, BATCHES = 2000, 1_000_000
+
+
+def usage():
+    wait_until_clean()
+    process = psutil.Process()
+    return (
+        f"{process.memory_info().rss / 2**20:.1f} MiB",
+        threading.active_count(),
+        process.num_fds(),
+    )
+
+
+async def soak():
+    """One pass in ten has workers and ends by `break`; one in ten ends in an error."""
+    batch = (torch.ones(32, 8), torch.ones(32))
+    sources = [[batch] * 625] * 8 + [numbers(99, workers=1), [batch, None]]
+    rows, delivered = [], 0
+    for number in range(1, PASSES + 1):
+        source = sources[number % 10]
+        with contextlib.suppress(TypeError):
+            async for _ in aprefetch.stream(source, "cpu", transform=len):
+                delivered += 1
+                if not isinstance(source, list):
+                    break
+        if number % (PASSES // 5) == 0:
+            rows.append((number, delivered, *usage()))
+    assert delivered >= BATCHES
+    return rows
+
+
+async def after_break():
+    async for _ in aprefetch.stream(numbers(99, workers=2), "cpu"):
+        break
+    return {"clean after a bare break": timed(wait_until_clean)}
+
+
+async def stuck_workers():
+    async with timer_lateness() as late:
+        async with aprefetch.stream(numbers(99, workers=2, stuck_from=1), "cpu") as batches:
+            await anext(aiter(batches))
+            start = perf_counter()
+        closing = perf_counter() - start
+    return {"close with stuck workers": closing, "longest stall of the loop then": max(late)}
+
+
+async def killed_worker():
+    iterator = aiter(aprefetch.stream(numbers(99, workers=2, stuck_from=1), "cpu"))
+    await anext(iterator)
+    multiprocessing.active_children()[0].kill()
+    start = perf_counter()
+    with contextlib.suppress(RuntimeError):
+        await anext(iterator)
+    seconds = perf_counter() - start
+    wait_until_clean()
+    return {"error after a worker is killed": seconds}
+
+
+async def stuck_at_exit():
+    times = {}
+    wait = "    print(flush=True); threading.Event().wait()"
+    for name, ending in {"main returns": "    print(flush=True)", "Ctrl-C": wait}.items():
+        handler = "    import signal; signal.signal(2, signal.default_int_handler)\n"
+        with start_python(*script(handler + STUCK + ending)) as process:
+            process.stdout.readline()
+            if name == "Ctrl-C":
+                process.send_signal(signal.SIGINT)
+            times[f"exit with stuck sources, {name}"] = timed(process.communicate)
+    return times
+
+
+if __name__ == "__main__":
+    gc.disable()
+    print_table(["passes", "batches", "memory", "threads", "descriptors"], aprefetch.run(soak()))
+    worst = {}
+    for fault in (after_break, stuck_workers, killed_worker, stuck_at_exit) * 5:
+        for name, seconds in asyncio.run(fault()).items():
+            worst[name] = max(seconds, worst.get(name, 0))
+    print_table(["fault", "worst of 5"], [(name, duration(time)) for name, time in worst.items()])
