@@ -120,7 +120,7 @@ class Batcher:
 
     def _blocked(self) -> Condition | None:
         # A cancelled task has not removed its request until its loop gets round to it.
-        while self._pending and (oldest := self._pending.oldest()).reply.done():
+        while self._pending and not (oldest := self._pending.oldest()).is_wanted():
             self._pending.remove(oldest)
         if not self._accepting or len(self._pending) >= self._max_size:
             return None

@@ -12,6 +12,8 @@ from torch.utils.data import default_collate
 
 from . import _checks
 from ._batch.tree import Flat
+from ._device.mover import Mover
+from ._device.resolve import CPU
 from ._runtime.errors import Overloaded, deliverable
 from ._runtime.intake import Item
 from ._runtime.sources import Interrupted, PushSource
@@ -183,7 +185,9 @@ class _Batches(_Receiver[Any]):
                 raise StopAsyncIteration
             oldest = self._collating[0]
             await wait_for_future(oldest)
-            if self._collating and self._collating[0] is oldest:  # no other task has taken it
+            is_still_there = self._collating and self._collating[0] is oldest  # tasks may share
+            del oldest  # or it would make a cycle with the traceback of its error
+            if is_still_there:
                 return self._collating.popleft().result().accept()
 
     def _blocked(self) -> Condition | None:
@@ -191,8 +195,10 @@ class _Batches(_Receiver[Any]):
 
     def _start_collating(self) -> bool:
         if not self._collating and (items := self._channel._take(self._size)):
+            set_up_thread = Mover(CPU).thread_setup()
 
             def collate() -> Item:
+                set_up_thread()
                 batch = self._collated([item.accept() for item in items])
                 return Item(batch, Flat(batch), snapshot=False)
 

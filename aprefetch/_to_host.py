@@ -37,5 +37,8 @@ async def _finish(work: QueuedWork, finish: Callable[[], T]) -> T:
     else:
         finished = Future()
         finished.set_result(finish())
-    await wait_for_future(finished)
-    return finished.result()
+    try:
+        await wait_for_future(finished)
+        return finished.result()
+    finally:
+        del finished  # or it would make a cycle with the traceback of its error

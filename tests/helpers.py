@@ -31,6 +31,14 @@ def values(batches):
     return [int(batch) for batch in batches]
 
 
+def next_despite_stalls(iterator):
+    while True:
+        try:
+            return next(iterator)
+        except TimeoutError:
+            continue
+
+
 async def collect(batches):
     return [batch async for batch in batches]
 

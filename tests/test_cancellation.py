@@ -9,7 +9,7 @@ import pytest
 
 from aprefetch import Stalled, stream
 
-from .helpers import Counted, Gated, arange, collect, numbers, turns, values
+from .helpers import Counted, Gated, arange, collect, next_despite_stalls, numbers, turns, values
 
 
 async def with_asyncio_timeout(iterator, seconds):
@@ -66,11 +66,7 @@ def test_the_pass_goes_on_after_stalled():
         next(iterator)
     source.wait_until_reached()
     source.open()
-    seen = []
-    while not seen:
-        with contextlib.suppress(Stalled):
-            seen.append(next(iterator))
-    assert seen == [0]
+    assert next_despite_stalls(iterator) == 0
 
 
 @pytest.mark.parametrize("transform", [None, int])
@@ -141,3 +137,14 @@ async def test_closing_cancels_an_async_source_and_runs_its_clean_up():
                 async for _ in batches:
                     scope.cancel()
         assert events.pop() == "closed"
+
+
+async def test_an_async_generator_that_closing_cancelled_does_not_pass_for_empty():
+    async def source():
+        yield 0
+        await asyncio.Event().wait()
+
+    async with stream(source(), "cpu") as batches:
+        await anext(aiter(batches))
+    with pytest.raises(anyio.ClosedResourceError, match="cancelled this async generator"):
+        await collect(batches)

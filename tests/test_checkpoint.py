@@ -150,6 +150,15 @@ def test_a_state_before_any_pass_starts_no_workers():
     assert loader._iterator is None
 
 
+def test_the_state_that_was_loaded_last_wins():
+    batches = stream(stateful_loader(0), "cpu", checkpoint=True)
+    start = batches.state_dict()
+    next(iter(batches))
+    batches.load_state_dict(batches.state_dict())
+    batches.load_state_dict(start)
+    assert len(list(batches)) == LENGTH
+
+
 def test_every_released_format_loads():
     state = json.loads((ROOT / "tests/fixtures/state-v1.json").read_text())
     batches = stream(Rewinds(), "cpu", checkpoint=True)

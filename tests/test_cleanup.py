@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from aprefetch import packed, stream
+from aprefetch import Batcher, Channel, packed, stream
 
 from .conftest import LOOPS
 from .helpers import (
@@ -79,7 +79,8 @@ def test_a_kept_stream_holds_no_batch_after_break():
     assert not any(batch() is not None for batch in made)
 
 
-def test_a_dropped_generator_is_finalised_off_the_consumers_thread():
+@pytest.mark.parametrize("wrap", [iter, enumerate])
+def test_a_dropped_iterator_is_finalised_off_the_consumers_thread(wrap):
     closed_on = []
 
     def source():
@@ -88,7 +89,7 @@ def test_a_dropped_generator_is_finalised_off_the_consumers_thread():
         finally:
             closed_on.append(threading.current_thread())
 
-    batches = stream(source(), "cpu")
+    batches = stream(wrap(source()), "cpu")
     iterator = iter(batches)
     next(iterator)
     iterator.close()
@@ -296,3 +297,45 @@ def test_an_iterator_collected_inside_the_lock_does_not_deadlock():
     with batches._keeper.feed.lock:
         del iterator
     wait_until_clean()
+
+
+@pytest.mark.parametrize("where", ["fn", "collate", "transform", "source"])
+async def test_an_error_that_was_handled_keeps_nothing_alive(where):
+    held = []
+
+    def fail(_):
+        activations = torch.ones(1)
+        held.append(weakref.ref(activations))
+        raise KeyError
+
+    channel = Channel(1)
+    channel.put_sync(1)
+    with contextlib.suppress(KeyError):
+        if where == "fn":
+            async with Batcher(fail, "cpu") as batcher:
+                await batcher.submit(1)
+        elif where == "collate":
+            await anext(channel.batches(1, collate=fail))
+        elif where == "transform":
+            await collect(stream([1], "cpu", transform=fail))
+        else:
+            await collect(stream(map(fail, [1]), "cpu"))
+    await turns()
+    wait_until_clean()
+    assert held[0]() is None
+
+
+def test_an_error_is_delivered_before_a_wrapped_loaders_workers_are_waited_for():
+    go_on, started = multiprocessing.Event(), multiprocessing.Barrier(2)
+
+    def collate(samples):
+        started.wait(PATIENCE)
+        return go_on.wait(PATIENCE) if samples[0] else 1 // 0
+
+    def source():
+        yield from numbers(2, workers=2, collate_fn=collate)
+
+    with pytest.raises(ZeroDivisionError):
+        list(stream(source(), "cpu"))
+    assert multiprocessing.active_children()
+    go_on.set()

@@ -17,7 +17,7 @@ from aprefetch import fan_out
 from aprefetch._runtime import cursor
 
 from .batches import assert_same
-from .helpers import PATIENCE, Counted, arange, collect, turns, values
+from .helpers import PATIENCE, Counted, Gated, arange, collect, next_despite_stalls, turns, values
 
 MODES = ["round_robin", "first_free", "broadcast", "split"]
 TWO, THREE = ["cpu"] * 2, ["cpu"] * 3
@@ -119,6 +119,33 @@ def test_a_member_that_leaves_blocks_nobody_and_its_share_is_dropped(make):
     assert next(iter(fan[0])) == 0
     assert list(fan[1]) == list(range(1, 40, 2))
     assert (fan[0].stats().batches, fan[0].stats().dropped) == (1, 19)
+
+
+def test_a_member_closed_before_it_starts_blocks_nobody():
+    fan = fan_out(range(40), TWO)
+    fan[1].close()
+    assert list(fan[0]) == list(range(0, 40, 2))
+
+
+def test_first_free_reads_a_generator_with_one_thread_though_a_member_is_absent():
+    source = Gated(4)
+    source.open()
+    fan = fan_out(iter(source), TWO, mode="first_free", timeout=0.05)
+    assert next(iter(fan[0])) == 0
+    source.wait_until_reached(2)
+    iterator = iter(fan[0])
+    with pytest.raises(TimeoutError):  # and not "generator already executing"
+        next(iterator)
+    source.open(3)
+    assert [next_despite_stalls(iterator) for _ in range(3)] == [1, 2, 3]
+
+
+def test_rounds_stay_whole_after_a_transforms_error():
+    source = iter(torch.tensor([[0, 1], [2, 2], [3, 3]]))
+    fan = fan_out(source, TWO, mode="split", transform=lambda part: 6 // int(part))
+    with pytest.raises(ZeroDivisionError):
+        list(fan.lockstep())
+    assert list(fan.lockstep()) == [(3, 3), (2, 2)]
 
 
 def test_break_from_lockstep_over_a_generator_loses_nothing():

@@ -13,7 +13,7 @@ from aprefetch import _trace, fan_out, stream
 from aprefetch._advice import Evidence, advise
 from aprefetch._runtime.options import Options
 
-from .helpers import Counted, Gated, numbers
+from .helpers import Counted, Gated, next_despite_stalls, numbers
 
 SLOW = 0.03
 
@@ -89,14 +89,6 @@ def test_a_member_held_up_by_another_blames_no_stage():
     stats = fan[0].stats()
     assert stats.bottleneck == "consumer"
     assert "slower member" in stats.advice
-
-
-def next_despite_stalls(iterator):
-    while True:
-        try:
-            return next(iterator)
-        except aprefetch.Stalled:
-            continue
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """How to open each kind of container, and to make another like it around new children."""
 
+import contextlib
 import copy
 import dataclasses
 from collections import deque
@@ -51,7 +52,7 @@ def open_container(value: Any, pry: bool) -> Opened | None:
     if isinstance(value, Mapping):
         for name, inner in state.items():
             if isinstance(inner, dict) and inner.keys() == set(value):
-                make = partial(_like_wrapper, value, name, inner, list(inner))
+                make = partial(_like_wrapper, value, name, list(inner))
                 return Opened(make, list(inner), list(inner.values()))
     elif not (
         dataclasses.is_dataclass(value)
@@ -61,6 +62,14 @@ def open_container(value: Any, pry: bool) -> Opened | None:
         return None
     names = list(state)
     return Opened(partial(_like_object, value, names), names, list(state.values()), True)
+
+
+def independent(make: Make, count: int) -> Make:
+    """Return a `make` that copies the container as it is now, and holds none of its children."""
+    if isinstance(make, partial):
+        with contextlib.suppress(Exception):  # its class may refuse to hold None
+            return partial(make.func, make([None] * count), *make.args[1:])
+    return make
 
 
 def _field_names(value: Any, children: Sequence[Any]) -> list[str] | None:
@@ -121,9 +130,9 @@ def _like_dict(model: Any, keys: list[Any], children: list[Any]) -> Any:
     return type(model)(items)
 
 
-def _like_wrapper(model: Any, name: str, inner: Any, keys: list[Any], children: list[Any]) -> Any:
+def _like_wrapper(model: Any, name: str, keys: list[Any], children: list[Any]) -> Any:
     # A shallow copy shares the inner dict, so assigning items would change the source's batch.
-    return _like_object(model, [name], [_like_dict(inner, keys, children)])
+    return _like_object(model, [name], [_like_dict(_attributes(model)[name], keys, children)])
 
 
 def _like_object(model: Any, names: list[str], children: list[Any]) -> Any:

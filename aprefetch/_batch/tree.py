@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from .containers import Make, moves_itself, open_container
+from .containers import Make, independent, moves_itself, open_container
 from .tensors import as_tensor, is_numeric
 
 MAX_DEPTH = 64
@@ -69,6 +69,7 @@ class Flat:
     has_arrays = False
     has_self_movers = False  # some container has its own `.to()`
     has_unknowns = False  # some opaque leaf might hide a tensor
+    _has_objects = False
     _prying: tuple[int, ...] | None = None  # ids of the open objects, while prying
 
     def __init__(self, batch: Any, *, pry: bool = False) -> None:
@@ -85,8 +86,10 @@ class Flat:
         """Return a batch like the original around `leaves`. `move` builds the self-movers."""
         return build(self.spec, leaves, move)
 
-    def without_leaves(self) -> "Flat":
-        """Return the structure alone, so that keeping it keeps no tensor alive."""
+    def detached(self) -> "Flat":
+        """Return the structure alone, which neither holds the batch nor changes with it."""
+        if self._has_objects:
+            _detach(self.spec)
         hollow = copy.copy(self)
         hollow.leaves = []
         return hollow
@@ -130,6 +133,7 @@ class Flat:
             self.has_unknowns = True
             return Opaque(value)
         node = _ObjectNode(opened.make, opened.keys, [])
+        self._has_objects = True
         node.by_attribute = opened.by_attribute
         node.moves_itself = moves_itself(value)
         if outer is not None:
@@ -186,6 +190,13 @@ def form_of(spec: Spec, leaves: Sequence[Any]) -> object:
     return (
         tuple(children) if spec.keys is None else frozenset(zip(spec.keys, children, strict=True))
     )
+
+
+def _detach(spec: Spec) -> None:
+    if isinstance(spec, Node):
+        spec.make = independent(spec.make, len(spec.children))
+        for child in spec.children:
+            _detach(child)
 
 
 def _explain(trail: list[tuple[int, str]]) -> str:

@@ -4,7 +4,6 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from .._batch.self_moving import rebuild_moved
 from .._batch.tensors import SMALL, copy_leaf, dress_like, host_copy, is_dense, is_plain, undress
 from .._batch.tree import Flat
 from .mover import ForeignMover, Mover
-from .ordering import Fence, Handover, one_per_storage, record
+from .ordering import Fence, Handover, made_current, one_per_storage, record
 
 # The allocator pools memory per stream, so new streams for each pass would strand the old pools.
 _streams: dict[tuple[torch.device, int], torch.cuda.Stream] = {}
@@ -70,7 +69,7 @@ class Staged:
         self.packing.fill(self.buffers, small)
         self.handover = Handover(on_gpu)
         self.count = len(flat.leaves)
-        self.flat = flat.without_leaves()
+        self.flat = flat.detached()
 
 
 def _stage_unusual(tensor: Tensor, snapshot: bool, pin: bool) -> Tensor:
@@ -94,6 +93,7 @@ class CudaMover(Mover):
         super().__init__(device)
         self.slots = copy_streams + 2
         self._pin = pin
+        self._copy_streams = copy_streams
         self._turns = itertools.cycle(range(copy_streams))
         self._moving = _Moving()
 
@@ -109,15 +109,19 @@ class CudaMover(Mover):
     def stage(self, batch: Any, flat: Flat, snapshot: bool, shared: bool) -> Staged:
         return Staged(flat, snapshot, shared, self._pin)
 
+    def catch_up(self) -> None:
+        queued = record(torch.cuda.current_stream(self.device))
+        for number in range(self._copy_streams):
+            queued.wait(_copy_stream(self.device, number))
+
     def move(self, staged: Staged) -> Any:
         """Start the copies. The copy stream stays this thread's current one."""
         turn = next(self._turns)
         stream = _copy_stream(self.device, turn)
         torch.cuda.set_stream(stream)
-        with ExitStack() as stack:
-            # A copy between GPUs runs on the source GPU's current stream.
-            for other in {t.device for t in staged.alone.values() if t.is_cuda} - {self.device}:
-                stack.enter_context(torch.cuda.stream(_copy_stream(other, turn)))
+        # A copy between GPUs runs on the source GPU's current stream.
+        others = {t.device for t in staged.alone.values() if t.is_cuda} - {self.device}
+        with made_current(_copy_stream(other, turn) for other in others):
             staged.handover.accept()
             buffers = {
                 dtype: buffer.to(self.device, non_blocking=True)

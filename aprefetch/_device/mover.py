@@ -1,6 +1,7 @@
 """The steps that take a batch to a device, and their plain form for anything but CUDA."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,9 @@ class Mover:
 
     def thread_setup(self) -> Callable[[], None]:
         """Return what a new thread must call to see the device as this thread does."""
-        return lambda: None
+        # User code may say "cuda". GPU 0 is a thread's default, and choosing it makes a context.
+        current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        return partial(torch.cuda.set_device, current) if current else lambda: None
 
     def stage(self, batch: Any, flat: Flat, snapshot: bool, shared: bool) -> Any:
         """Producer: take all that is needed before the source advances.
@@ -37,6 +40,9 @@ class Mover:
         if snapshot or shared:
             return flat.rebuild([copy_leaf(leaf) for leaf in flat.leaves])
         return flat.rebuild(flat.leaves) if flat.has_arrays else batch
+
+    def catch_up(self) -> None:
+        """Transfer thread: order its work after what the consumer had queued before the pass."""
 
     def move(self, staged: Any) -> Any:
         """Transfer thread: return the batch on the device."""
@@ -57,7 +63,7 @@ class ForeignMover(Mover):
 
     def stage(self, batch: Any, flat: Flat, snapshot: bool, shared: bool) -> Any:
         if snapshot or shared:
-            return flat, [copy_leaf(leaf) for leaf in flat.leaves]
+            return flat.detached(), [copy_leaf(leaf) for leaf in flat.leaves]
         return flat, flat.leaves
 
     def move(self, staged: Any) -> Any:

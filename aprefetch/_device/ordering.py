@@ -1,6 +1,7 @@
 """Order work across CUDA streams and threads, without making a consumer's thread wait."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -20,13 +21,25 @@ def one_per_storage(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list({part.untyped_storage().data_ptr(): part for part in parts}.values())
 
 
+def current_streams(tensors: Iterable[Tensor]) -> list[torch.cuda.Stream]:
+    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+    return [torch.cuda.current_stream(device) for device in devices]
+
+
+@contextlib.contextmanager
+def made_current(streams: Iterable[torch.cuda.Stream]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for stream in streams:
+            stack.enter_context(torch.cuda.stream(stream))
+        yield
+
+
 class Handover:
     """CUDA tensors on their way from the current streams to those of another thread."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._tensors = one_per_storage(tensors)
-        devices = {tensor.device for tensor in self._tensors}
-        self._events = {device: record(torch.cuda.current_stream(device)) for device in devices}
+        self._events = {s.device: record(s) for s in current_streams(self._tensors)}
 
     def accept(self) -> None:
         """Make the tensors safe to use on this thread's current streams."""

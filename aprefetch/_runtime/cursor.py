@@ -131,6 +131,9 @@ class RoundCursor(Cursor):
             head = lane.ready[0]
             # The source's error comes after the incomplete round before it; a lane's own does not.
             if head.error is not None and not (running and type(head) is End and head.from_source):
+                for other in running:  # or a later pass would pair their batches with the next's
+                    if other is not lane:
+                        other.drop(other.ready.popleft())
                 return self._finish(lane)
         if not running:
             return self._finish(lanes[0])

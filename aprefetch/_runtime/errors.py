@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import traceback
+from collections.abc import Iterator
 
 from .._torch_private import owns_workers
 
@@ -20,14 +21,6 @@ class Overloaded(RuntimeError):
 
 def deliverable(error: BaseException, origin: str) -> BaseException:
     """Return what a consumer should get for an exception that `origin` raised."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__package__") == __package__:
-            continue  # still running, and a copy of its locals would hold the error
-        # The workers would live as long as the error. Other frames keep their locals, for pdb.
-        if any(map(owns_workers, list(frame.f_locals.values()))):
-            with contextlib.suppress(RuntimeError):  # the frame is still running
-                frame.clear()
-            _ = frame.f_locals  # before 3.13 this is a copy, which a read brings up to date
     return wrapped(error, origin) if isinstance(error, _SILENT) else error
 
 
@@ -35,3 +28,23 @@ def wrapped(error: BaseException, origin: str) -> RuntimeError:
     wrapper = RuntimeError(f"{origin} raised {type(error).__name__}")
     wrapper.__cause__ = error
     return wrapper
+
+
+@contextlib.contextmanager
+def workers_released(error: BaseException | None) -> Iterator[None]:
+    """After the block, clear the frames of a traceback that would keep DataLoader workers alive.
+
+    That may wait for the workers. Other frames keep their locals, for a debugger.
+    """
+    frames = [
+        frame
+        for frame, _ in traceback.walk_tb(None if error is None else error.__traceback__)
+        # Ours are still running, and a copy of their locals would hold the error.
+        if frame.f_globals.get("__package__") != __package__
+        and any(map(owns_workers, list(frame.f_locals.values())))
+    ]
+    yield
+    for frame in frames:
+        with contextlib.suppress(RuntimeError):  # the frame is still running
+            frame.clear()
+        _ = frame.f_locals  # before 3.13 this is a copy, which a read brings up to date

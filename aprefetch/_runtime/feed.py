@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from .meter import Meter, ProducerTimes
 from .options import Options
 from .pipeline import Pipeline, free_elsewhere
 from .position import Bookmark, Position
-from .sources import is_one_shot, set_epoch
+from .sources import is_one_shot, may_own_workers, set_epoch
 from .threads import Crew, Job
 from .waiting import call_from_finalizer
 
@@ -86,6 +86,11 @@ class Feed:
             return [job for job in self._crew.jobs() if job.thread or not paused]
 
     def leave_as(self, member: int) -> list[Job]:
+        """Take a member out of the pass that it is in, or that the others expect it in."""
+        with self.lock:
+            expected_in = max(1, *(seat.number for seat in self._seats))
+            if self._seats[member].left and self._seats[member].number < expected_in:
+                self._seats[member] = Seat(member, self._seats[member].number + 1)
         return self.leave_seats([self._seats[member]])
 
     def close(self) -> list[Job]:
@@ -127,7 +132,7 @@ class Feed:
         source, self.source = [self.source], None
         was_read = self._pipeline is not None
         self.close()
-        if was_read and isinstance(source[0], Generator):  # whose frame may hold a DataLoader
+        if was_read and may_own_workers(source[0]):
             free_elsewhere(self._crew, source)
 
     def _abort(self) -> None:

@@ -53,6 +53,7 @@ class Pipeline:
         self.producers: set[Producer] = set()  # the running one, and halted ones in a last fetch
 
     def start(self, source: Any, meters: list[Meter], times: ProducerTimes) -> None:
+        self._halt(for_good=False)  # an absent member of a first_free fan may have kept it going
         for lane, meter in zip(self.lanes, meters, strict=True):
             was_dropping = lane.dropping
             lane.meter = meter

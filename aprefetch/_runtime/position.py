@@ -31,6 +31,10 @@ class Position(NamedTuple):
         return self._replace(at="end") if self.at == "middle" else self
 
 
+def _is_stateful_loader(source: Any) -> bool:
+    return isinstance(source, DataLoader) and hasattr(source, "next_iter_state")
+
+
 class Bookmark:
     """The position at which the current or next pass begins."""
 
@@ -46,8 +50,7 @@ class Bookmark:
         """Return the source's state from before anything here read it."""
         with self._initial_lock:
             if not self._initial:
-                if isinstance(source, DataLoader) and hasattr(source, "next_iter_state"):
-                    # StatefulDataLoader would start its workers and draw seeds to answer.
+                if _is_stateful_loader(source):  # it would start workers and draw seeds to answer
                     state = source.next_iter_state
                 else:
                     state = source.state_dict()
@@ -57,6 +60,8 @@ class Bookmark:
     def load(self, source: Any, position: Position) -> None:
         if position.state is not None:
             source.load_state_dict(copy.deepcopy(position.state))
+        elif _is_stateful_loader(source):
+            source.next_iter_state = None
         self.position = position
         self.loaded_epoch = position.epoch
         self.loaded = position.state is not None

@@ -2,18 +2,21 @@
 
 import asyncio
 import copy
+import inspect
 import warnings
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
+import anyio
 import torch
 
 from .._batch.tensors import count_bytes
 from .._batch.tree import Flat, flatten
-from .._device.ordering import Handover
+from .._device.ordering import current_streams, made_current
 from .claims import Claim
-from .errors import deliverable
+from .errors import deliverable, workers_released
 from .lane import Lane
 from .meter import ProducerTimes
 from .reader import Reader
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from .pipeline import Pipeline
 
 _INLINE_BYTES = 2**18  # a task copies this much sooner than it could hand the batch to a thread
+_cancelled_generators: WeakSet[Any] = WeakSet()
 
 
 class Producer:
@@ -78,7 +82,7 @@ class Producer:
 
     def _end(self, *, exhausted: bool, error: BaseException | None = None) -> None:
         self._claim.ending = True
-        with self._pipeline.lock:
+        with workers_released(error), self._pipeline.lock:
             self._router.unreserve(self._reserved)
             self._reserved = []
             if exhausted:
@@ -179,6 +183,8 @@ class TaskProducer(Producer):
                 if self._loop.is_closed():
                     raise  # the garbage collector is closing this task
                 called_off = self._claim.ending and isinstance(error, asyncio.CancelledError)
+                if called_off and inspect.isasyncgen(source) and source.ag_frame is None:
+                    _cancelled_generators.add(source)
                 self._end(exhausted=not called_off, error=error)
             self._interruptible = False
             try:
@@ -190,6 +196,11 @@ class TaskProducer(Producer):
 
     async def _open(self, source: Any) -> None:
         pipeline = self._pipeline
+        if inspect.isasyncgen(source) and source in _cancelled_generators:
+            raise anyio.ClosedResourceError(
+                "closing a stream cancelled this async generator in mid-fetch, so it cannot go "
+                "on; to pause one, leave the loop with `break` and keep the stream open"
+            )
         if pipeline.opened:
             self._iterator = source
             return
@@ -225,20 +236,23 @@ class TaskProducer(Producer):
         on_host = all(leaf.is_cpu for leaf in flat.leaves)
         if on_host and not self._pipeline.uses_gpu and count_bytes(flat.leaves) <= _INLINE_BYTES:
             return self._send(batch, flat, state)
-        handover = Handover(flat.leaves)
+        # A snapshot of CUDA tensors must be on the stream where the source will next write them.
+        streams = current_streams(flat.leaves)
 
         def send() -> None:
             self._set_up_thread()
-            handover.accept()
-            self._send(batch, flat, state)
+            with made_current(streams):
+                self._send(batch, flat, state)
 
         sent = self._errands.submit("staging", send)
         try:
             await wait_for_future(sent)
+            return sent.result()
         except asyncio.CancelledError:  # the thread still holds the reservation
             await wait_for_future(sent)
             raise
-        return sent.result()
+        finally:
+            del sent  # or it would make a cycle with the traceback of its error
 
     async def _close(self, source: Any) -> None:
         iterator, self._iterator = self._iterator, None

@@ -14,8 +14,15 @@ class Request:
     def __init__(self, item: Item, form: Hashable, reply: asyncio.Future[Any]) -> None:
         self.item = item
         self.form = form  # requests of one form can be stacked
-        self.reply = reply
+        self.reply: asyncio.Future[Any] | None = reply
         self.since = perf_counter()
+
+    def is_wanted(self) -> bool:
+        return (reply := self.reply) is not None and not reply.done()
+
+    def take_reply(self) -> asyncio.Future[Any] | None:
+        reply, self.reply = self.reply, None  # an error's traceback holds the request
+        return reply
 
 
 class RequestQueue:
@@ -53,7 +60,7 @@ class RequestQueue:
         while group and len(taken) < most:
             request = next(iter(group))
             self.remove(request)
-            if not request.reply.done():
+            if request.is_wanted():
                 taken.append(request)
         return taken
 

@@ -77,7 +77,8 @@ def _divide(requests: list[Request]) -> Iterable[list[Request]]:
 def _settle(requests: Sequence[Request], outcomes: list[Any], how: Callable[..., None]) -> None:
     by_loop: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], Any]]] = {}
     for request, outcome in zip(requests, outcomes, strict=True):
-        by_loop.setdefault(request.reply.get_loop(), []).append((request.reply, outcome))
+        if (reply := request.take_reply()) is not None:
+            by_loop.setdefault(reply.get_loop(), []).append((reply, outcome))
 
     def settle(pairs: list[tuple[asyncio.Future[Any], Any]]) -> None:
         for reply, outcome in pairs:

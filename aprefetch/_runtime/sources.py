@@ -35,6 +35,11 @@ def is_one_shot(source: Any) -> bool:
     return isinstance(source, Iterator | PushSource if is_sync(source) else AsyncIterator)
 
 
+def may_own_workers(source: Any) -> bool:
+    """Tell whether freeing the source might have to wait for a DataLoader's workers."""
+    return isinstance(source, Iterator) or getattr(source, "persistent_workers", False) is True
+
+
 def is_from_accelerate(source: Any) -> bool:
     return type(source).__module__.startswith("accelerate.")
 

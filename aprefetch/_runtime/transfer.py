@@ -31,6 +31,8 @@ class Transfer:
     def run(self) -> None:
         try:
             self._set_up_thread()
+            if self._transform is not None:  # it may read tensors that the consumer has just made
+                self._mover.catch_up()
             while job := wait(self._lock, self._blocked, self._take):
                 if isinstance(job, Fence):
                     self._retire(job)

@@ -14,6 +14,7 @@ from . import process
 from .threads import Crew
 
 _GRACE = 0.75  # seconds that workers get to finish their batch once the pass has ended
+_PERSISTENT_GRACE = 1.4  # these are worth keeping, so they get all that closing can spare
 _SETTLE = 0.05  # PyTorch tells a worker to leave just before it notes that it did
 
 _starting = [threading.Lock()]
@@ -70,7 +71,8 @@ class Supervisor:
     def _supervise(self) -> None:
         try:
             failure = self._wait_for_death()
-            if failure is None and not self._pass_over.wait(_GRACE):
+            grace = _PERSISTENT_GRACE if self._pool.persistent else _GRACE
+            if failure is None and not self._pass_over.wait(grace):
                 failure = "the DataLoader's workers were stuck when the pass ended"
             if failure is not None:
                 self.failure = failure

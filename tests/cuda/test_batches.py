@@ -1,5 +1,6 @@
 """Every kind of batch, to the device and back, in few copies."""
 
+import collections
 import io
 import itertools
 
@@ -124,3 +125,15 @@ def test_a_fresh_pinned_tensor_is_not_staged_again():
         with standin.trace() as calls:
             list(stream([tensor], snapshot=snapshot))
         assert any(call.name == "cudaHostAlloc" for call in calls) == snapshot
+
+
+def test_a_container_is_snapshotted_with_its_attributes():
+    def source():
+        batch = collections.UserDict()
+        for batch.tag in range(12):
+            batch["x"] = torch.tensor(batch.tag)
+            yield batch
+
+    assert [(int(batch["x"].cpu()), batch.tag) for batch in stream(source())] == [
+        (n, n) for n in range(12)
+    ]

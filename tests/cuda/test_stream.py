@@ -98,6 +98,35 @@ def test_cuda_tensors_are_ordered_after_the_stream_that_yielded_them(source_devi
     assert [int(batch[0]) for batch in stream(source(), "cpu")] == ALL
 
 
+async def test_an_async_source_may_refill_a_cuda_buffer_on_its_own_stream():
+    async def source():
+        buffer, side = torch.empty(SMALL, device=DEVICE), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for batch in numbered(COUNT, SMALL):
+                yield buffer.copy_(batch.pin_memory(), non_blocking=True)
+        side.synchronize()
+
+    slow_copies(1e6)
+    batches = await collect(stream(source(), DEVICE, depth=0))
+    synchronize_all()
+    assert [int(batch.cpu()[0]) for batch in batches] == ALL
+
+
+def test_a_transform_may_read_what_was_computed_before_the_pass():
+    mean = torch.empty(SMALL, device=DEVICE)
+    work_on(mean, 0.05)
+    mean.copy_(torch.ones(SMALL).pin_memory(), non_blocking=True)
+    assert [int(batch.cpu()[0]) for batch in stream(ALL[:2], transform=lambda _: mean.clone())] == [
+        1,
+        1,
+    ]
+
+
+def test_a_source_read_for_the_cpu_sees_the_callers_gpu():
+    assert list(stream((torch.cuda.current_device() for _ in "x"), "cpu")) == [DEVICE.index]
+
+
 def test_break_over_a_generator_loses_nothing():
     batches, sink = stream(refilled(COUNT, SMALL)), Sink(COUNT, SMALL)
     for _ in ALL:
