@@ -83,8 +83,10 @@ def at_best(run, dataset, step, worker_counts=(0, 1, 2), **settings):
         workers: per_batch(run, DataLoader(dataset, 32, num_workers=workers, **settings), step)
         for workers in worker_counts
     }
-    best = min(contenders, key=lambda workers: contenders[workers]())
-    return f"{best} workers", contenders[best]
+    best = worker_counts[0]
+    if len(contenders) > 1:
+        best = min(contenders, key=lambda workers: contenders[workers]())
+    return f"workers={best}", contenders[best]
 
 
 def race(workload, dataset, step, our_settings=None, rounds=5, **settings):
@@ -99,7 +101,7 @@ def race(workload, dataset, step, our_settings=None, rounds=5, **settings):
 def end_to_end():
     yield from race("JPEG into a CNN", workloads.Jpegs(32 * 20), workloads.cnn_step())
     yield from race(
-        "text into a transformer", workloads.Sentences(32 * 40), workloads.transformer_step()
+        "text into a transformer", workloads.Sentences(32 * 40), workloads.transformer_step(), rounds=7
     )
 
 
@@ -108,15 +110,8 @@ def tabular():
     short, long = workloads.Fields(32 * 60, fields=32), workloads.Fields(32 * 300, fields=32)
     yield from race("32 fields, only we pack", short, step, packed, 3, worker_counts=[1])
     yield from race("32 fields, all pack", long, step, worker_counts=[1], **packed)
-    # The samples cost nothing here, so a peer's best is to have no worker and no crossing at all.
-    label, contender = at_best(ours, long, step, **packed)
-    in_process = {
-        f"{name}, 0 workers": per_batch(run, DataLoader(long, 32), step)
-        for name, run in PEERS.items()
-    }
-    yield from against(
-        f"32 fields, only we pack, {label}", interleave({"ours": contender} | in_process, 5)
-    )
+    # These samples cost nothing to make, so it is faster still to have no worker at all.
+    yield from race("32 fields", long, step, worker_counts=[0])
 
 
 def gil():
@@ -126,7 +121,7 @@ def gil():
         contenders = {
             name: per_batch(run, loader, workloads.python_step) for name, run in runs.items()
         }
-        yield from against(f"Python-heavy step, {workers} workers", interleave(contenders, 9))
+        yield from against(f"Python-heavy step, workers={workers}", interleave(contenders, 9))
 
 
 def lateness():

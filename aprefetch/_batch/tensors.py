@@ -18,6 +18,7 @@ short_memmove = ctypes.PYFUNCTYPE(
 )(ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0)
 
 _WIDEST = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}  # the itemsizes that torch has, by NumPy kind
+_STRIDED = torch.strided
 _QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 
 
@@ -47,7 +48,7 @@ def is_plain(tensor: Tensor) -> bool:
     """Tell whether a tensor is no more than a dtype, a shape and strides over memory."""
     return (
         type(tensor) is Tensor
-        and tensor.layout is torch.strided
+        and tensor.layout is _STRIDED
         and not (tensor.requires_grad or tensor.is_nested or tensor.dtype in _QUANTIZED)
     )
 
@@ -113,7 +114,7 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 def count_bytes(tensors: Iterable[Tensor]) -> int:
     total = 0
     for tensor in tensors:
-        if tensor.layout is torch.strided and not tensor.is_nested:
+        if tensor.layout is _STRIDED:
             total += tensor.nbytes
         else:
             total += sum(part.numel() * part.itemsize for part in dense_parts(tensor))

@@ -118,8 +118,14 @@ class Flat:
         try:
             if depth == MAX_DEPTH:
                 raise _TooDeep
+            leaves, index_of, specs = self.leaves, self._index_of, node.children
             for child in children:
-                node.children.append(self._visit(child, depth + 1))
+                if type(child) is Tensor and id(child) not in index_of:  # most are; spare a call
+                    index_of[id(child)] = len(leaves)
+                    specs.append(len(leaves))
+                    leaves.append(child)
+                else:
+                    specs.append(self._visit(child, depth + 1))
         except _TooDeep as error:
             error.trail.append((id(container), node.step(len(node.children)) if children else ""))
             raise

@@ -22,12 +22,13 @@ class Router:
         self.last_mark: Mark | None = None
         self._options = options
         self._snapshot = snapshot
+        self._alone = [[lane] for lane in lanes]
         self._routed = 0
         self._per_round = len(lanes)  # batches
         self._withheld: list[tuple[Lane, Parcel]] = []  # an incomplete round, for `drop_last`
 
     def next_lanes(self) -> list[Lane]:
-        return [self.lanes[self._routed % self._per_round]]
+        return self._alone[self._routed % self._per_round]
 
     def full_lane(self) -> Lane | None:
         """Return a lane that keeps the next fetch from starting, if any does."""
@@ -60,7 +61,7 @@ class Router:
                 self.last_mark = Mark(number)
             self.last_mark.state = state
         self._routed += 1
-        for lane, parcel in zip(lanes, parcels, strict=False):
+        for lane, parcel in zip(lanes, parcels, strict=True):
             if parcel is None:
                 self._pass_over(lane)
                 continue
