@@ -101,7 +101,10 @@ def race(workload, dataset, step, our_settings=None, rounds=5, **settings):
 def end_to_end():
     yield from race("JPEG into a CNN", workloads.Jpegs(32 * 20), workloads.cnn_step())
     yield from race(
-        "text into a transformer", workloads.Sentences(32 * 40), workloads.transformer_step(), rounds=7
+        "text into a transformer",
+        workloads.Sentences(32 * 40),
+        workloads.transformer_step(),
+        rounds=7,
     )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import warnings
 from functools import partial
 
 import torch
@@ -56,4 +57,5 @@ def jpeg():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     print_table(["dataset", "against", "our time", "its time", "our speed"], [*io_bound(), *jpeg()])

@@ -6,6 +6,7 @@ GET  /health
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 from contextlib import asynccontextmanager
@@ -134,5 +135,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # the model is tiny, and the loop needs a core
     app = make_app(arguments.max_size, arguments.max_pending)
+    gc.freeze()  # a full collection over torch's objects would stall the loop for 100s of ms
     # uvicorn takes uvloop where it is installed.
     uvicorn.run(app, host=arguments.host, port=arguments.port, access_log=False)

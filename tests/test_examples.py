@@ -101,6 +101,8 @@ def test_tune_prints_its_table_and_writes_the_plot(tmp_path):
     )
     assert plot.stat().st_size
     assert json.loads(trace.read_text())["traceEvents"]
+    example("draw_trace", trace, tmp_path / "timeline.png")
+    assert (tmp_path / "timeline.png").stat().st_size
 
 
 def test_ddp_matches_the_plain_loop_also_when_killed_and_resumed(tmp_path):

@@ -21,6 +21,8 @@ from .._torch_private import WorkerPool, persistent_iterator
 from .machine import memory_of
 from .settings import Settings, for_trial
 
+_LATE = object()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
@@ -56,7 +58,6 @@ class Measurement:
         # Workers deliver in rounds, so a rate is taken from the end of one to the end of another.
         self._round = max(settings.num_workers, 1)
         self._passes: list[_Pass] = []
-        self._memory: int | None = None
         self._other_children = set(multiprocessing.active_children())
 
     def run(self, seconds: float, deadline: float, hard_deadline: float) -> Trial:
@@ -66,6 +67,7 @@ class Measurement:
             feed = Feed(loader, [resolve_device(None)], Options(depth=2, timeout=0.05))
             try:
                 self._read(feed, seconds, deadline)
+                memory = self._measure_memory(feed, deadline)
             finally:
                 _clean_up(feed, hard_deadline)
             rate = self._rate()
@@ -81,7 +83,7 @@ class Measurement:
             settings=keywords,
             batches_per_second=rate,
             first_batch=first.first_arrival - first.started,
-            memory=self._memory,
+            memory=memory,
             busy=min(stepping / span, 1.0) if self._step else None,
         )
 
@@ -106,21 +108,14 @@ class Measurement:
     def _read_pass(self, feed: Feed, enough_at: float, deadline: float) -> None:
         cursor, this = Cursor(feed, [0]), _Pass()
         self._passes.append(this)
-        while perf_counter() < deadline:
-            try:
-                batch = cursor.next()
-            except Stalled:
-                continue
+        while (batch := _next_batch(cursor, deadline)) is not _LATE:
             if batch is FINISHED:
                 this.ended = perf_counter()
                 return
             this.first_arrival = this.first_arrival or perf_counter()
             self._take_step(batch, feed, this)
-            count = len(this.steps_ended)
-            if len(self._passes) == 1 and count == 1:
-                self._measure_memory()
-            if count > self._round and not count % self._round and perf_counter() >= enough_at:
-                self._measure_memory()
+            rounds, rest = divmod(len(this.steps_ended), self._round)
+            if rounds >= 3 and not rest and perf_counter() >= enough_at:
                 return
 
     def _take_step(self, batch: Any, feed: Feed, this: _Pass) -> None:
@@ -134,10 +129,12 @@ class Measurement:
         this.steps_ended.append(perf_counter())
         this.stepping += this.steps_ended[-1] - began
 
-    def _measure_memory(self) -> None:
+    def _measure_memory(self, feed: Feed, deadline: float) -> int | None:
+        # Only after the timing: workers would run ahead meanwhile, and seem faster than they are.
+        if self._passes[-1].ended and not self._settings.persistent_workers:
+            _next_batch(Cursor(feed, [0]), deadline)  # the workers went with the epoch
         workers = set(multiprocessing.active_children()) - self._other_children
-        memory = memory_of([os.getpid(), *(worker.pid for worker in workers)])
-        self._memory = max(memory or 0, self._memory or 0) or None
+        return memory_of([os.getpid(), *(worker.pid for worker in workers)])
 
     def _rate(self) -> float:
         persistent = self._settings.persistent_workers
@@ -148,12 +145,20 @@ class Measurement:
         rounds = this.steps_ended[self._round - 1 :: self._round]
         if len(rounds) < 2:
             raise TimeoutError(f"only {len(this.steps_ended)} batch(es) came in the time allowed")
-        steady = (len(rounds) - 1) * self._round / (rounds[-1] - rounds[0])
+        settled = rounds[len(rounds) // 3 :]  # the first rounds may have piled up during start-up
+        steady = (len(settled) - 1) * self._round / (settled[-1] - settled[0])
         with contextlib.suppress(TypeError):  # an epoch of unknown length hides its start-up
             length = len(self._loader)
             if not persistent and length > self._round:
                 return length / (rounds[0] - this.started + (length - self._round) / steady)
         return steady
+
+
+def _next_batch(cursor: Cursor, deadline: float) -> Any:
+    while perf_counter() < deadline:
+        with contextlib.suppress(Stalled):
+            return cursor.next()
+    return _LATE
 
 
 class _StepFailed(Exception):
