@@ -36,8 +36,8 @@ def advise(evidence: Evidence, source: Any, options: Options) -> str:
         steps = ["A slower member of the fan holds this one up; mode='first_free' would not."]
     elif loader is not None and loader.num_workers > max(usable_cores(), 2):
         steps = [
-            f"Batches are ready in time, so try fewer than {loader.num_workers} workers: they "
-            f"share {usable_cores()} cores with the step."
+            "Batches are ready in time. Unless the dataset waits on I/O, try fewer than "
+            f"{loader.num_workers} workers: they share {usable_cores()} cores with the step."
         ]
     else:
         steps = []

@@ -8,6 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 COLOURS = {
+    "start-up": "tab:gray",
     "fetch": "tab:blue",
     "staging": "tab:cyan",
     "copy": "tab:orange",

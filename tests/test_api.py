@@ -138,8 +138,9 @@ async def main(source: list[tuple[int, str]], async_source: AsyncIterator[bytes]
 
 
 @pytest.mark.timeout(600)
-def test_a_type_checker_sees_the_batch_type():
-    assert "Success" in run_python("-m", "mypy", "-c", TYPED_PROGRAM, timeout=500)
+def test_a_type_checker_sees_the_batch_type(tmp_path):
+    (program := tmp_path / "program.py").write_text(TYPED_PROGRAM)
+    assert "Success" in run_python("-m", "mypy", program, timeout=500)
 
 
 @pytest.mark.timeout(600)

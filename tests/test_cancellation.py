@@ -148,3 +148,26 @@ async def test_an_async_generator_that_closing_cancelled_does_not_pass_for_empty
         await anext(aiter(batches))
     with pytest.raises(anyio.ClosedResourceError, match="cancelled this async generator"):
         await collect(batches)
+
+
+async def test_closing_after_break_does_not_cut_an_async_sources_clean_up_short():
+    cleaning, go_on, cleaned = asyncio.Event(), asyncio.Event(), []
+
+    class Source:
+        async def __aiter__(self):
+            try:
+                yield 0
+                await asyncio.Event().wait()
+            finally:
+                cleaning.set()
+                await go_on.wait()
+                cleaned.append(True)
+
+    batches = stream(Source(), "cpu")
+    await anext(aiter(batches))
+    await cleaning.wait()
+    closing = asyncio.create_task(batches.aclose())
+    await turns()
+    go_on.set()
+    await closing
+    assert cleaned

@@ -54,6 +54,16 @@ def test_a_slow_start_is_not_starvation():
     assert stats.first_wait >= 9 * SLOW
 
 
+def test_a_bursty_source_is_told_to_read_further_ahead():
+    def source():
+        for number in range(25):
+            time.sleep(6 * SLOW * (number % 8 == 7))
+            yield number
+
+    stats = stats_after(stream(source(), "cpu", depth=1), slowly)
+    assert (stats.bottleneck, "raise depth from 1" in stats.advice) == ("source", True)
+
+
 def test_stats_are_frozen_and_follow_the_current_pass():
     source = Counted(4, size=10)
     batches = stream(source, "cpu")
@@ -130,7 +140,7 @@ def test_a_trace_has_every_stage_on_its_own_threads_track(tmp_path):
     spans = [event for event in events if event["ph"] == "X"]
     roles = {(span["name"], tracks[span["tid"]].split()[-1]) for span in spans}
     assert roles == {
-        *[("fetch", "producer"), ("staging", "producer")],
+        *[("start-up", "producer"), ("fetch", "producer"), ("staging", "producer")],
         *[("copy", "transfer"), ("transform", "transfer")],
         *[("wait", "consumer"), ("step", "consumer")],
     }

@@ -333,8 +333,13 @@ def test_with_no_gpu_the_default_is_the_cpu_and_cuda_is_refused():
 
 
 def test_trio_gets_a_clear_error():
-    with pytest.raises(RuntimeError, match="trio is not supported"):
-        anyio.run(collect, stream([1], "cpu"), backend="trio")
+    async def in_a_block(batches):
+        async with batches:
+            await collect(batches)
+
+    for main in (collect, in_a_block):
+        with pytest.raises(RuntimeError, match="trio is not supported"):
+            anyio.run(main, stream([1], "cpu"), backend="trio")
 
 
 def test_run_uses_uvloop_and_refuses_to_nest():

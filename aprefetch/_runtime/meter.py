@@ -15,6 +15,7 @@ _BUCKETS = 32 * _BUCKETS_PER_OCTAVE
 
 class ProducerTimes:
     def __init__(self, name: str) -> None:
+        self.start_up = Stopwatch(f"{name} producer", "start-up")
         self.fetch = Stopwatch(f"{name} producer", "fetch")
         self.staging = Stopwatch(f"{name} producer", "staging")
         self.small_tensors = 0  # in the first batch

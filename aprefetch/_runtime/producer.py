@@ -129,7 +129,8 @@ class ThreadProducer(Producer):
             next(iter(reader.open(), object()), None)
             reader.close()
             pipeline.bookmark.reapply_epoch(reader.source)
-        read = reader.open()
+        with self._times.start_up:
+            read = reader.open()
         pipeline.note_iterator(is_source=reader.iterator is reader.source)
         return read
 
@@ -168,6 +169,7 @@ class TaskProducer(Producer):
 
     def _cancel(self) -> None:
         if self._task is not None and self._interruptible:
+            self._interruptible = False  # a second cancel would cut the source's clean-up short
             self._task.cancel()
 
     async def _run(self, source: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import anyio
 
 from .errors import deliverable
-from .waiting import wait_for_future
+from .waiting import running_loop, wait_for_future
 
 T = TypeVar("T")
 CLOSE_WAIT = 1.8  # seconds; the promise is 2
@@ -83,6 +83,7 @@ def join(jobs: Iterable[Job], seconds: float = CLOSE_WAIT, *, warn: bool = True)
 
 
 async def join_async(jobs: Iterable[Job]) -> None:
+    running_loop()
     deadline = perf_counter() + CLOSE_WAIT
     jobs = _awaited(jobs)
     with anyio.CancelScope(shield=True):
