@@ -42,6 +42,7 @@ def draw(events):
     figure.legend(legend.values(), legend, loc="outside upper right", ncols=8, frameon=False)
     for points in levels.values():
         queue.step(*zip(*points, strict=True), where="post")
+    queue.yaxis.get_major_locator().set_params(integer=True)
     queue.set(xlabel="milliseconds", ylabel="batches\nqueued")
     return figure
 

@@ -81,6 +81,7 @@ def test_the_search_follows_the_gains_and_prefers_the_cheapest():
     assert chosen(lambda s: min(s.num_workers + 1, 2 * cores + 1)).num_workers == 2 * cores
     assert chosen(lambda s: 100 + s.num_workers / 100) == plain
     assert chosen(lambda s: 1 + s.packed) == plain._replace(num_workers=1, packed=True)
+    assert not chosen(lambda s: (1 + s.num_workers) * (1 + s.packed / 100)).packed
     assert chosen(lambda s: 1 + s.persistent_workers).persistent_workers
     assert chosen(lambda s: 1 + (s.prefetch_factor > 2)).prefetch_factor == 4
 

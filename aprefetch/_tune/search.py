@@ -109,7 +109,7 @@ class _Search:
         start = self._given.with_workers(usable_cores())
         yield start
         yield start._replace(packed=True)  # first, since it changes how many workers are needed
-        start = max(start, start._replace(packed=True), key=self._rate)
+        start = self._better(start, start._replace(packed=True))
 
         more = start
         while self._may_double(more) and self.spent() < 0.6:
@@ -145,8 +145,10 @@ class _Search:
             changes.append({"pin_memory": not base.pin_memory})
         for change in changes:
             yield base._replace(**change)
-            if self._rate(base._replace(**change)) > self._rate(base) * (1 + _NOISE):
-                base = base._replace(**change)
+            base = self._better(base, base._replace(**change))
+
+    def _better(self, usual: Settings, changed: Settings) -> Settings:
+        return changed if self._rate(changed) > self._rate(usual) * (1 + _NOISE) else usual
 
     def _may_double(self, settings: Settings) -> bool:
         if not self._rate(settings) or settings.num_workers * 2 > _MOST_WORKERS:
