@@ -48,7 +48,7 @@ def test_tune_reports_its_trials_and_leaves_everything_as_it_was(tmp_path):
 
     loader, steps = make(), []
     before = state()
-    tuning = tune(loader, steps.append, budget=4)
+    tuning = tune(loader, steps.append, budget=6)
     assert state() == before
     assert not our_threads()
     assert not multiprocessing.active_children()
@@ -78,10 +78,14 @@ def chosen(rate_of, loader=None):
 def test_the_search_follows_the_gains_and_prefers_the_cheapest():
     plain = Settings(0, 2, False, False, False)
     cores = usable_cores()
+    most = chosen(lambda s: 1 + s.num_workers).num_workers
+    assert 32 < most <= max(cores, 64)
     assert chosen(lambda s: min(s.num_workers + 1, 2 * cores + 1)).num_workers == 2 * cores
     assert chosen(lambda s: 100 + s.num_workers / 100) == plain
     assert chosen(lambda s: 1 + s.packed) == plain._replace(num_workers=1, packed=True)
-    assert not chosen(lambda s: (1 + s.num_workers) * (1 + s.packed / 100)).packed
+    assert chosen(lambda s: (1 + s.num_workers) * (1 + s.packed / 100)) == plain._replace(
+        num_workers=most
+    )
     assert chosen(lambda s: 1 + s.persistent_workers).persistent_workers
     assert chosen(lambda s: 1 + (s.prefetch_factor > 2)).prefetch_factor == 4
 
@@ -108,7 +112,7 @@ def hangs_in_workers(samples):
 )
 @pytest.mark.filterwarnings("ignore:Got pickle error")
 def test_a_failed_trial_is_recorded_and_the_search_goes_on(settings, error):
-    tuning = tune(numbers(9, **settings), budget=3)
+    tuning = tune(numbers(9, **settings), budget=6)
     assert error in next(trial.error for trial in tuning.trials if trial.error)
     assert "failed" in str(tuning)
     assert tuning.best["num_workers"] == 0

@@ -47,7 +47,7 @@ class Meter:
         self.longest_wait = 0.0
 
         self._waiters: set[object] = set()
-        self._stepping_when_wait_began = 0.0
+        self._device_when_wait_began = (0.0, 0.0)
         self._waited_until_last_delivery = 0.0
         self._histogram = [0] * _BUCKETS
 
@@ -63,7 +63,7 @@ class Meter:
 
     def begin_wait(self, waiter: object) -> None:
         if not self._waiters:
-            self._stepping_when_wait_began = self.device_stepping.read()
+            self._device_when_wait_began = self.device_stepping.read(), self.device_copying.read()
             self.wait.batch = self.batches
             self.wait.start()
         self._waiters.add(waiter)
@@ -106,6 +106,10 @@ class Meter:
         return 0.0
 
     def _stepping_during_wait(self) -> float:
-        if not self.wait.since:
+        if not (since := self.wait.since):
             return 0.0
-        return self.device_stepping.read() - self._stepping_when_wait_began
+        stepping = self.device_stepping.read() - self._device_when_wait_began[0]
+        copying = self.device_copying.read() - self._device_when_wait_began[1]
+        # A full device has two more steps queued behind the one that was slept on, so it is still
+        # busy while the next batch is moved.
+        return max(min(3 * stepping, perf_counter() - since - copying), 0.0)

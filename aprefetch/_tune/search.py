@@ -4,7 +4,7 @@ import contextlib
 import random
 import statistics
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -70,6 +70,12 @@ class _Search:
         self._budget = budget
         self._given = Settings.of(loader)
         self._notes: list[str] = []
+        if isinstance(loader.dataset, IterableDataset):
+            self._notes.append(
+                f"num_workers stays {self._given.num_workers}: an IterableDataset that does not "
+                "shard itself repeats its data under more workers, and one that does changes its "
+                "batches."
+            )
         self._end = perf_counter() + budget
         self._deadline = self._end - min(budget / 3, 1.0)  # stuck workers take a while to end
         self._longest = 0.0  # of the trials that worked
@@ -93,11 +99,6 @@ class _Search:
         """Yield the settings to measure. Each choice looks at the results so far."""
         yield self._given
         if isinstance(self._loader.dataset, IterableDataset):
-            self._notes.append(
-                f"num_workers stays {self._given.num_workers}: an IterableDataset that does not "
-                "shard itself repeats its data under more workers, and one that does changes its "
-                "batches."
-            )
             yield from self._variations(self._given)
         else:
             yield from self._worker_counts()
@@ -124,11 +125,15 @@ class _Search:
         if not self._top_rate():
             yield start.with_workers(0)
 
-        with_workers = [settings for settings in self.measured if settings.num_workers]
-        yield from self._variations(max(with_workers, key=self._rate))
-        fastest = max(self.measured, key=self._rate)
-        if fastest.num_workers > 1:
-            yield fastest.with_workers(fastest.num_workers * 3 // 2)
+        yield from self._variations(self._best([s for s in self.measured if s.num_workers]))
+        best = self._best(self.measured)
+        if 1 < best.num_workers <= _MOST_WORKERS * 2 // 3:
+            yield best.with_workers(best.num_workers * 3 // 2)
+
+    def _best(self, candidates: Collection[Settings]) -> Settings:
+        """Return the cheapest of the settings that are within noise of the fastest."""
+        good_enough = max(map(self._rate, candidates)) * (1 - _NOISE)
+        return min(settings for settings in candidates if self._rate(settings) >= good_enough)
 
     def _variations(self, base: Settings) -> Iterator[Settings]:
         changes: list[dict[str, Any]] = []
@@ -165,9 +170,8 @@ class _Search:
 
     def result(self) -> Tuning:
         rates = {settings: self._rate(settings) for settings in self.measured}
-        top = self._top_rate()
-        best = min(s for s, rate in rates.items() if rate >= top * (1 - _NOISE))
-        if not top:
+        best = self._best(rates)
+        if not rates[best]:
             best = self._given
             self._notes.append("No trial succeeded, so the loader's own settings stay.")
         baseline = next(filter(None, rates.values()), 1.0)
