@@ -1,5 +1,6 @@
 """The consumer's side of a pass: wait for the next batch, or for the next round of them."""
 
+import asyncio
 import warnings
 from collections.abc import Sequence
 from time import perf_counter
@@ -41,6 +42,14 @@ class Cursor:
         return self._move_late(taken) if self._has_late_movers else taken
 
     async def next_async(self) -> Any:
+        lane = self.waiting_on.lane
+        if lane is not None and lane.ready and not self._has_late_movers:  # skip setting up a wait
+            with self.feed.lock:
+                self.blocked()  # ends the consumer's step before other tasks get their turn
+            await asyncio.sleep(0)
+            with self.feed.lock:
+                if self.blocked() is None:
+                    return self.take()
         request = _Request(self)
         try:
             taken = await wait_async(self.feed.lock, request.blocked, self.take)
