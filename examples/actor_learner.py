@@ -108,7 +108,7 @@ async def learn(agent, batches, episode_returns, max_updates):
         solved = mean_return > GOAL and len(episode_returns) == episode_returns.maxlen
         if agent.version % 10 == 0 or solved:
             print(
-                f"update {agent.version}: mean return {mean_return:.1f}, policy lag "
+                f"update {agent.version}: mean return {mean_return:.2f}, policy lag "
                 f"{statistics.fmean(lags):.2f} (max {max(lags):.0f}), {stale} stale rollouts"
             )
         if solved or agent.version >= max_updates:

@@ -1,5 +1,6 @@
 """The examples, run as their users run them."""
 
+import collections
 import contextlib
 import importlib
 import json
@@ -124,6 +125,18 @@ def test_actor_learner_learns():
     output = example("actor_learner")
     assert number_after("mean return", output) > 195
     assert "policy lag" in output
+
+
+async def test_a_mean_return_just_past_the_goal_is_shown_as_past_it(import_example, capsys):
+    module = import_example("actor_learner")
+    returns = collections.deque([195] * 99 + [196], maxlen=100)
+
+    async def one_stale_batch():
+        yield {"version": torch.tensor([[-module.MAX_LAG - 1]])}
+
+    async with contextlib.aclosing(one_stale_batch()) as batches:
+        assert await module.learn(module.Agent("cpu"), batches, returns, max_updates=1)
+    assert number_after("mean return", capsys.readouterr().out) == 195.01
 
 
 def test_an_actors_crash_ends_the_run_with_that_error(import_example, run):
