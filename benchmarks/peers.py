@@ -7,15 +7,19 @@ import subprocess
 import sys
 import time
 from functools import partial
+from statistics import median
 
 import torch
 from torch.utils.data import DataLoader
 
 import aprefetch
+from tests import standin
 from tests.standin.build import obstacle
 
 from . import workloads
 from .contenders import DEPTH, PEERS, ours, ours_sync, plain
+from .gpu_check import supervisor
+from .gpu_check.workloads import WORKLOADS
 from .measure import against, duration, interleave, percentile, print_table, timed, timer_lateness
 
 PAIR = (torch.zeros(32, 8), torch.zeros(32))
@@ -159,12 +163,27 @@ def scaling():
         yield from against(f"10 times the {name}", {"ours": results[name], "linear growth": linear})
 
 
+def gpu_rows(workload):
+    """Each contender took turns with the limit, so compare their shares of it."""
+    rows = {row["name"]: row for row in supervisor.rows(supervisor.jobs([workload]))}
+    own = rows.pop("ours")
+    label = f"{workload}, {'modelled' if standin.ACTIVE else 'on a GPU'}"
+
+    def slowdowns(row):
+        return [a / b for a, b in zip(row["seconds"], row["limit_seconds"], strict=True)]
+
+    for name, row in rows.items():
+        if missing := [r for r in (own, row) if r["status"] != "ok"]:
+            yield label, name, "", "", "{name} {status}: {note}".format_map(missing[0])
+        else:
+            speed = f"{median(slowdowns(row)) / median(slowdowns(own)):.2f}x"
+            yield label, name, duration(own["seconds"]), duration(row["seconds"]), speed
+
+
 def gpu():
     if torch.cuda.is_available():
-        from . import gpu_check
-
-        yield from gpu_check.images(quick=False)
-        yield from gpu_check.small_tensors(quick=False)
+        for workload in WORKLOADS:
+            yield from gpu_rows(workload)
     elif reason := obstacle():
         yield "on a GPU", "", "not measured", "", reason
     else:
