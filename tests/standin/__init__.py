@@ -24,6 +24,11 @@ def races() -> list[str]:
     return sorted(set(_runtime().standin_races().decode().splitlines()))
 
 
+def calls_in_forks() -> int:
+    """Count the CUDA calls that forked children have made, and failed, since the last call."""
+    return _runtime().standin_calls_in_forks()
+
+
 def contexts() -> list[int]:
     """Return the devices on which this process has made a CUDA context."""
     return [device for device in range(4) if _runtime().standin_has_context(device)]
@@ -57,9 +62,16 @@ def kernel(tensor: Any, *, seconds: float = 0.0, writes: bool = False) -> None:
     )
 
 
-def configure(*, bandwidth: float = 0.0, memory: int = 8 << 30) -> None:
-    """Set host-device bytes per second (0: copies take no time) and each device's memory."""
-    _runtime().standin_configure(ctypes.c_double(bandwidth), ctypes.c_size_t(memory))
+def configure(
+    *, bandwidth: float = 0.0, memory: int = 8 << 30, registering_fails: bool = False
+) -> None:
+    """Set host-device bytes per second (0: copies take no time) and each device's memory.
+
+    With `registering_fails`, `cudaHostRegister` fails and leaves its error pending on the thread.
+    """
+    _runtime().standin_configure(
+        ctypes.c_double(bandwidth), ctypes.c_size_t(memory), registering_fails
+    )
 
 
 @functools.cache

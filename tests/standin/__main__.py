@@ -1,4 +1,7 @@
-"""`python -m tests.standin ARGS...` runs `python ARGS...` with four stand-in CUDA devices."""
+"""`python -m tests.standin [--one-gpu] ARGS...` runs `python ARGS...` on stand-in CUDA devices.
+
+There are four, or one with `--one-gpu`.
+"""
 
 import os
 import sys
@@ -7,4 +10,8 @@ from .build import environment, obstacle
 
 if reason := obstacle():
     sys.exit(reason)
-os.execve(sys.executable, [sys.executable, *sys.argv[1:]], environment())
+arguments = sys.argv[1:]
+if arguments[:1] == ["--one-gpu"]:
+    os.environ["ONE_GPU"] = "1"
+    del arguments[0]
+os.execve(sys.executable, [sys.executable, *arguments], environment())

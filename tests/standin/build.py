@@ -1,5 +1,6 @@
 """Compile the stand-in runtime, once per virtual environment and version of torch."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -61,7 +62,8 @@ def environment() -> dict[str, str]:
         built.parent.mkdir(exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=built.parent))
         _build(scratch)
-        scratch.rename(built)
+        with contextlib.suppress(OSError):  # another process has built it meanwhile
+            scratch.rename(built)
     return os.environ | {
         "LD_PRELOAD": str(built / RUNTIME),
         "LD_LIBRARY_PATH": str(built),

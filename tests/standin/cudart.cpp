@@ -2,13 +2,17 @@
 //
 // Device memory is host memory. Work on a stream runs as late as CUDA allows, fresh memory is
 // poisoned, and vector clocks report accesses that no event or synchronisation orders.
-// Kernels are traced but never run.
+// Kernels are traced but never run. Every call fails in a child forked after CUDA started.
 
 #include <cuda_runtime_api.h>
+#include <pthread.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -67,7 +71,7 @@ struct State {
   std::vector<Access> accesses;
   std::map<const char*, Block> blocks;
   std::string trace, races;
-  bool tracing = false;
+  bool tracing = false, registering_fails = false;
   double seconds_per_byte = 0;
   size_t capacity = 8ul << 30;
 
@@ -83,7 +87,28 @@ struct State {
 State& G = *new State;  // never destroyed: PyTorch calls in from static destructors
 thread_local int current = 0;
 thread_local cudaStream_t launch_stream;
+thread_local cudaError_t pending_error = cudaSuccess;
 using Lock = std::unique_lock<std::mutex>;
+
+// An error also stays pending on its thread, where the next kernel launch finds it.
+cudaError_t fail(cudaError_t error) { return pending_error = error; }
+
+int device_count() { return getenv("ONE_GPU") ? 1 : kDevices; }
+
+std::atomic<bool> started = false;
+bool forked = false;
+const int fork_hook = pthread_atfork(nullptr, nullptr, [] { forked = started; });
+// Shared with forked children, because PyTorch swallows some of these failures.
+auto& calls_in_forks = *new (mmap(nullptr, 4096, PROT_READ | PROT_WRITE,
+                                  MAP_SHARED | MAP_ANONYMOUS, -1, 0)) std::atomic<int>(0);
+
+#define ENTER                                                          \
+  if (forked) {                                                        \
+    calls_in_forks++;                                                  \
+    fprintf(stderr, "stand-in CUDA: %s in a forked child\n", __func__); \
+    return fail(cudaErrorInitializationError);                         \
+  }                                                                    \
+  started = true
 
 double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -186,6 +211,7 @@ void* allocate(size_t size, int device) {
 }
 
 cudaError_t release(void* p) {
+  ENTER;
   Lock lock(G.mutex);
   if (!p) return use_device(), cudaSuccess;
   for (int device = 0; device < kDevices; device++) wait_for_device(lock, device);
@@ -222,25 +248,43 @@ extern "C" {
 
 // Devices
 
-cudaError_t cudaGetDeviceCount(int* count) { return *count = kDevices, cudaSuccess; }
-cudaError_t cudaGetDevice(int* device) { return *device = current, cudaSuccess; }
-cudaError_t cudaGetLastError() { return cudaSuccess; }
-cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
-const char* cudaGetErrorString(cudaError_t) { return "error in the stand-in CUDA runtime"; }
+cudaError_t cudaGetLastError() { return std::exchange(pending_error, cudaSuccess); }
+cudaError_t cudaPeekAtLastError() { return pending_error; }
 const char* cudaGetErrorName(cudaError_t) { return "standinError"; }
 cudaError_t cudaDriverGetVersion(int* v) { return *v = CUDART_VERSION, cudaSuccess; }
 cudaError_t cudaRuntimeGetVersion(int* v) { return *v = CUDART_VERSION, cudaSuccess; }
-cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return *can = 0, cudaSuccess; }
+
+const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorInitializationError) return "initialization error";
+  return "error in the stand-in CUDA runtime";
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  ENTER;
+  return *count = device_count(), cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  ENTER;
+  return *device = current, cudaSuccess;
+}
+
+cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) {
+  ENTER;
+  return *can = 0, cudaSuccess;
+}
 
 cudaError_t cudaSetDevice(int device) {
+  ENTER;
   Lock lock(G.mutex);
-  if (device < 0 || device >= kDevices) return cudaErrorInvalidDevice;
+  if (device < 0 || device >= device_count()) return fail(cudaErrorInvalidDevice);
   current = device;
   use_device();
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) {
+  ENTER;
   *p = {};
   strcpy(p->name, "stand-in");
   p->major = 9;
@@ -254,6 +298,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
+  ENTER;
   Lock lock(G.mutex);
   trace(__func__, nullptr, 0, "spins");
   wait_for_device(lock, current);
@@ -271,6 +316,7 @@ int cuCtxGetCurrent(void** context) { return *context = &G, 0; }
 cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** entry, unsigned,
                                              unsigned long long,
                                              cudaDriverEntryPointQueryResult* found) {
+  ENTER;
   *entry = nullptr;
   if (found) *found = cudaDriverEntryPointSymbolNotFound;
   return cudaErrorNotSupported;
@@ -279,6 +325,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** entry, unsigned
 // Memory
 
 cudaError_t cudaMemGetInfo(size_t* available, size_t* total) {
+  ENTER;
   Lock lock(G.mutex);
   *total = G.capacity;
   *available = G.capacity - std::min(G.capacity, use_device().used);
@@ -286,16 +333,18 @@ cudaError_t cudaMemGetInfo(size_t* available, size_t* total) {
 }
 
 cudaError_t cudaMalloc(void** p, size_t size) {
+  ENTER;
   Lock lock(G.mutex);
   trace(__func__, nullptr, size);
   Device& device = use_device();
-  if (device.used + size > G.capacity) return cudaErrorMemoryAllocation;
+  if (device.used + size > G.capacity) return fail(cudaErrorMemoryAllocation);
   device.used += size;
   *p = allocate(size, current);
   return cudaSuccess;
 }
 
 cudaError_t cudaHostAlloc(void** p, size_t size, unsigned) {
+  ENTER;
   Lock lock(G.mutex);
   trace(__func__, nullptr, size);
   use_device();
@@ -307,19 +356,34 @@ cudaError_t cudaFree(void* p) { return release(p); }
 cudaError_t cudaFreeHost(void* p) { return release(p); }
 
 cudaError_t cudaHostRegister(void* p, size_t size, unsigned) {
+  ENTER;
   Lock lock(G.mutex);
   trace(__func__, nullptr, size);
-  G.blocks[static_cast<char*>(p)] = {size, kPinnedHost};
+  use_device();
+  if (G.registering_fails) return fail(cudaErrorMemoryAllocation);
+  auto begin = static_cast<char*>(p);
+  auto next = G.blocks.lower_bound(begin);
+  if (find(begin) || (next != G.blocks.end() && next->first < begin + size))
+    return fail(cudaErrorHostMemoryAlreadyRegistered);
+  G.blocks[begin] = {size, kPinnedHost};
   return cudaSuccess;
 }
 
 cudaError_t cudaHostUnregister(void* p) {
+  ENTER;
   Lock lock(G.mutex);
-  G.blocks.erase(static_cast<char*>(p));
+  trace(__func__);
+  auto block = G.blocks.extract(static_cast<char*>(p));
+  if (!block) return fail(cudaErrorHostMemoryNotRegistered);
+  for (auto& a : G.accesses)
+    if (a.begin < block.key() + block.mapped().size && block.key() < a.end &&
+        G.host[a.stream] < a.position)
+      G.races += "cudaHostUnregister races with copy on " + name(a.stream) + "\n";
   return cudaSuccess;
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* p) {
+  ENTER;
   Lock lock(G.mutex);
   *attributes = {};
   if (auto block = find(p)) {
@@ -331,6 +395,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind,
                             cudaStream_t handle) {
+  ENTER;
   Lock lock(G.mutex);
   Stream* s = resolve(handle);
   const std::string source = kind(from), target = kind(to);
@@ -366,6 +431,7 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t siz
 }
 
 cudaError_t cudaMemsetAsync(void* p, int value, size_t size, cudaStream_t handle) {
+  ENTER;
   Lock lock(G.mutex);
   Stream* s = resolve(handle);
   trace(__func__, s, size);
@@ -377,18 +443,21 @@ cudaError_t cudaMemsetAsync(void* p, int value, size_t size, cudaStream_t handle
 // Streams
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  ENTER;
   *least = 0;
   *greatest = -5;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* s, unsigned, int) {
+  ENTER;
   Lock lock(G.mutex);
   G.streams.push_back(*s = new Stream{current, ++use_device().streams_made});
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
+  ENTER;
   Lock lock(G.mutex);
   trace(__func__, resolve(handle), 0, "spins");
   host_wait(lock, mark(resolve(handle)));
@@ -396,6 +465,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
+  ENTER;
   Lock lock(G.mutex);
   Stream* s = resolve(handle);
   trace(__func__, s);
@@ -405,6 +475,7 @@ cudaError_t cudaStreamQuery(cudaStream_t handle) {
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned) {
+  ENTER;
   Lock lock(G.mutex);
   Stream* s = resolve(handle);
   trace(__func__, s, 0, name(event->stream));
@@ -416,6 +487,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t handle, cudaStreamCaptureStatus* status) {
+  ENTER;
   Lock lock(G.mutex);
   resolve(handle);
   *status = cudaStreamCaptureStatusNone;
@@ -429,6 +501,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle, cudaStreamCaptureStatu
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  ENTER;
   thread_local auto held = cudaStreamCaptureModeGlobal;
   std::swap(*mode, held);
   return cudaSuccess;
@@ -437,6 +510,7 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 // Events
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  ENTER;
   Lock lock(G.mutex);
   trace(__func__);
   use_device();
@@ -444,13 +518,17 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  ENTER;
+  return delete event, cudaSuccess;
+}
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
+  ENTER;
   Lock lock(G.mutex);
   Stream* s = resolve(handle);
   trace(__func__, s);
-  if (s->device != event->device) return cudaErrorInvalidResourceHandle;
+  if (s->device != event->device) return fail(cudaErrorInvalidResourceHandle);
   *event = mark(s, event->flags);
   event->ready_at = std::max(event->ready_at, now());
   return cudaSuccess;
@@ -461,6 +539,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t handle, uns
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  ENTER;
   Lock lock(G.mutex);
   trace(__func__, event->stream, 0, event->flags & cudaEventBlockingSync ? "sleeps" : "spins");
   if (event->stream) host_wait(lock, *event);
@@ -468,6 +547,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  ENTER;
   Lock lock(G.mutex);
   trace(__func__, event->stream);
   if (!event->stream) return cudaSuccess;
@@ -479,8 +559,9 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  ENTER;
   Lock lock(G.mutex);
-  if (!start->stream || !end->stream) return cudaErrorInvalidResourceHandle;
+  if (!start->stream || !end->stream) return fail(cudaErrorInvalidResourceHandle);
   if (now() < std::max(start->ready_at, end->ready_at)) return cudaErrorNotReady;
   *ms = (end->ready_at - start->ready_at) * 1e3;
   return cudaSuccess;
@@ -495,6 +576,7 @@ int __cudaPopCallConfiguration(dim3*, dim3*, size_t*, cudaStream_t* s) {
   return *s = launch_stream, 0;
 }
 int __cudaLaunchKernel(void*, dim3, dim3, void**, size_t, cudaStream_t handle) {
+  ENTER;
   Lock lock(G.mutex);
   trace("kernel", resolve(handle));
   return 0;
@@ -510,6 +592,7 @@ void __cudaUnregisterFatBinary() {}
 
 const char* standin_races() { return take(G.races); }
 const char* standin_trace() { return take(G.trace); }
+int standin_calls_in_forks() { return calls_in_forks.exchange(0); }
 int standin_has_context(int device) { return G.devices[device].has_context; }
 
 void standin_set_tracing(int on) {
@@ -517,8 +600,9 @@ void standin_set_tracing(int on) {
   G.tracing = on;
 }
 
-void standin_configure(double bytes_per_second, size_t capacity) {
+void standin_configure(double bytes_per_second, size_t capacity, int registering_fails) {
   Lock lock(G.mutex);
+  G.registering_fails = registering_fails;
   G.seconds_per_byte = bytes_per_second ? 1 / bytes_per_second : 0;
   G.capacity = capacity;
 }
