@@ -19,7 +19,7 @@ from ._runtime.intake import Item
 from ._runtime.requests import Request, RequestQueue
 from ._runtime.serving import Server, fail
 from ._runtime.threads import Crew, join_async
-from ._runtime.waiting import Condition, running_loop, wait, wait_for_future
+from ._runtime.waiting import Condition, running_loop, wait, wait_async, wait_for_future
 
 
 class Batcher:
@@ -68,7 +68,10 @@ class Batcher:
             raise RuntimeError("this Batcher is already running")
         server = Server(self._fn, self._collate, self._mover)
         with self._lock:
-            self._crew.spawn("batcher", lambda: self._serve(server))
+            if self._mover.device.type == "mps":  # which is not safe to use from two threads
+                self._crew.adopt("batcher", asyncio.create_task(self._serve_on_loop(server)))
+            else:
+                self._crew.spawn("batcher", lambda: self._serve(server))
             self._accepting = True
         return self
 
@@ -114,6 +117,12 @@ class Batcher:
 
     def _serve(self, server: Server) -> None:
         while wait(self._lock, self._blocked, self._take):
+            if self._running:
+                server.answer(self._running)
+            self._running = []
+
+    async def _serve_on_loop(self, server: Server) -> None:
+        while await wait_async(self._lock, self._blocked, self._take):
             if self._running:
                 server.answer(self._running)
             self._running = []

@@ -17,7 +17,7 @@ from ._device.resolve import CPU
 from ._runtime.errors import Overloaded, deliverable
 from ._runtime.intake import Item
 from ._runtime.sources import Interrupted, PushSource
-from ._runtime.threads import Crew, Errands
+from ._runtime.threads import Crew, Errands, run_here
 from ._runtime.waiting import Bell, Condition, wait, wait_async, wait_for_future
 
 T = TypeVar("T")
@@ -202,7 +202,10 @@ class _Batches(_Receiver[Any]):
                 batch = self._collated([item.accept() for item in items])
                 return Item(batch, Flat(batch), snapshot=False)
 
-            self._collating.append(self._errands.submit("collate", collate))
+            if any(item.on_mps for item in items):  # which is not safe to use from two threads
+                self._collating.append(run_here("collate", collate))
+            else:
+                self._collating.append(self._errands.submit("collate", collate))
         return bool(self._collating)
 
     def _collated(self, items: list[Any]) -> Any:

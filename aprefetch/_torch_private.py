@@ -26,6 +26,8 @@ _COLLATE = _find("torch.utils.data._utils.collate", "collate")
 _COLLATE_RULES = _find("torch.utils.data._utils.collate", "default_collate_fn_map")
 _FORGET_PIDS = _find("torch.utils.data._utils.signal_handling", "_remove_worker_pids")
 _LOADER_ITERATOR = _find("torch.utils.data.dataloader", "_BaseDataLoaderIter") or ()
+_MODE_STACK = _find("torch.overrides", "_get_current_function_mode_stack")
+_DEVICE_MODE = _find("torch.utils._device", "DeviceContext")
 _PROFILER_STATE = vars(torch.autograd.profiler)
 
 
@@ -50,6 +52,16 @@ def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.is_coalesced():
         return [tensor.indices(), tensor.values()]
     return [tensor._indices(), tensor._values()]
+
+
+def default_device() -> Callable[[], object]:
+    """Return what gives another thread this one's default device, for the rest of its life."""
+    if _MODE_STACK is None or _DEVICE_MODE is None:
+        device = torch.get_default_device()
+        return lambda: None if device.type == "cpu" else torch.set_default_device(device)
+    # The public ways also write a process-wide variable, which belongs to the consumer.
+    modes = [mode for mode in _MODE_STACK() if isinstance(mode, _DEVICE_MODE)]
+    return lambda: [torch.overrides.TorchFunctionMode.__enter__(mode) for mode in modes]
 
 
 def profiler_running() -> bool:

@@ -1,44 +1,58 @@
 """Check that the CUDA tests fail when a safeguard is removed: `python -m tests.mutations`."""
 
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import torch
+
 from .helpers import ROOT
 
-# A file, the safeguard in it, and what takes its place.
+ORDERING, CUDA = "_device/ordering.py", "_device/cuda.py"
+# A file, the safeguard in it, what takes its place, and the tests (as for -k) that must notice.
 MUTATIONS = {
-    "the event wait": ("_device/ordering.py", "self._copied.wait(self._consumer)", "pass"),
-    "record_stream": ("_device/ordering.py", "tensor.record_stream(self._consumer)", "pass"),
-    "the thread's set_device": ("_device/cuda.py", "return set_up", "return lambda: None"),
-    "the device-memory bound": ("_device/cuda.py", "= copy_streams + 2", "= 10**6"),
-    "the wait for a source's stream": ("_device/cuda.py", "staged.handover.accept()", "pass"),
-    "holding borrowed pinned memory": ("_device/cuda.py", "if tensors:", "if False:"),
-    "sleeping waits": ("_device/ordering.py", "blocking=True", "blocking=False"),
+    "the event wait": (ORDERING, "self.ready.wait(self._consumer)", "pass", "never_synchronises"),
+    "record_stream": (ORDERING, "tensor.record_stream(self._consumer)", "pass", "reused_early"),
+    "the thread's set_device": (CUDA, "return set_up", "return lambda: None", "contexts_are"),
+    "the device-memory bound": (CUDA, "= copy_streams + 2", "= 10**6", "memory_is_bounded"),
+    "the wait for a source's stream": (CUDA, "staged.handover.accept()", "pass", "yielded_them"),
+    "holding borrowed pinned memory": (CUDA, "if tensors:", "if False:", "held_until_copied"),
+    "sleeping waits": (ORDERING, "blocking=True", "blocking=False", "nothing_spins"),
+    "protecting events from forks": (ORDERING, "protect(event)", "pass", "test_forks"),
+    "protecting device memory": (ORDERING, "protect(storage :=", "(storage :=", "test_forks"),
+    "protecting pinned memory": (CUDA, "protect_memory([", "list([", "test_forks"),
+    "protecting downloads": ("_device/download.py", "protect_memory([", "list([", "test_forks"),
+    "looking inside a result": ("_batch/reachable.py", "gc.get_referents(value)", "[]", "wrapped"),
+    "ordering other devices": (ORDERING, "self._elsewhere.accept()", "pass", "another_device"),
+    "a pool of our own": (CUDA, "_PRIORITY = -2", "_PRIORITY = 0", "a_users_stream"),
+    "catching up with the consumer": (CUDA, "queued.wait(", "(", "outlives_its_pass"),
+    "the default device": ("_torch_private.py", "in modes]", "in ()]", "default_device"),
+    "the device's clock": ("_device/clock.py", "self._total +=", "_ =", "time_on_the_device"),
 }
 
 
-def first_failure(file, safeguard, replacement):
+def first_failure(file, safeguard, replacement, tests):
     with tempfile.TemporaryDirectory() as folder:
         for name in ("aprefetch", "tests"):
             shutil.copytree(ROOT / name, Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
         path = Path(folder, "aprefetch", file)
-        assert path.read_text().count(safeguard) == 1
+        assert path.read_text().count(safeguard) == 1, safeguard
         path.write_text(path.read_text().replace(safeguard, replacement))
-        pytest = ["-m", "pytest", "-qx", "tests/cuda/test_stream.py"]
-        command = [sys.executable, "-m", "tests.standin", *pytest]
+        runtime = [] if torch.cuda.is_available() else ["-m", "tests.standin"]
+        command = [sys.executable, *runtime, "-m", "pytest", "-qx", "tests/cuda", "-k", tests]
         output = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
-    failures = (line for line in output.splitlines() if line.startswith(("FAILED", "ERROR")))
+    failures = (line for line in output.splitlines() if re.match(r"(FAILED|ERROR) .*::", line))
     return next(failures, None)
 
 
 if __name__ == "__main__":
     missed = 0
-    for name, mutation in MUTATIONS.items():
-        failure = first_failure(*mutation)
+    for name in sys.argv[1:] or MUTATIONS:
+        failure = first_failure(*MUTATIONS[name])
         missed += failure is None
-        print(f"without {name}: {failure or 'NOT NOTICED'}")
+        print(f"without {name}: {failure or 'NOT NOTICED'}", flush=True)
     sys.exit(missed)

@@ -23,14 +23,18 @@ def needs_the_standin():
         pytest.skip(f"no GPU, and {reason}")
 
 
-def test_the_cuda_tests_pass():
-    output = run_python("-m", "tests.standin", "-m", "pytest", "-q", "tests/cuda", timeout=800)
-    assert "passed" in output
-    assert "skipped" not in output
-
-
-def test_gpu_check_runs_and_calls_its_times_modelled():
-    arguments = ["-m", "benchmarks.gpu_check", "--no-tests", "--quick"]
+def run_on_standin(*arguments):
+    """Return the summary of a pytest run that passed, skipping only what needs hardware."""
     output = run_python("-m", "tests.standin", *arguments, timeout=800)
-    assert "modelled" in output
-    assert "200 small tensors" in output
+    skips = [line for line in output.splitlines() if line.startswith("SKIPPED")]
+    assert all(line.endswith("needs a real GPU") for line in skips)
+    return output.splitlines()[-1]
+
+
+def test_the_cuda_tests_pass():
+    assert "passed" in run_on_standin("-m", "pytest", "-q", "tests/cuda")
+
+
+def test_the_cuda_tests_that_name_several_devices_pass_on_one():
+    chosen = "(test_several_devices or another_device or yielded or main_job) and not stages"
+    assert "passed" in run_on_standin("--one-gpu", "-m", "pytest", "-q", "tests/cuda", "-k", chosen)

@@ -15,7 +15,7 @@ from .containers import Make, independent, moves_itself, open_container
 from .tensors import as_tensor, is_numeric
 
 MAX_DEPTH = 64
-_ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
+ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 
 
 class Opaque:
@@ -68,15 +68,12 @@ class Flat:
     on_host: Collection[int] = ()  # the leaves under a `keep_on_host` key
     has_arrays = False
     has_self_movers = False  # some container has its own `.to()`
-    has_unknowns = False  # some opaque leaf might hide a tensor
     _has_objects = False
     _prying: tuple[int, ...] | None = None  # ids of the open objects, while prying
 
-    def __init__(self, batch: Any, *, pry: bool = False) -> None:
+    def __init__(self, batch: Any) -> None:
         self.leaves: list[Any] = []  # tensors and numeric arrays
         self._index_of: dict[int, int] = {}
-        if pry:
-            self._prying = ()
         try:
             self.spec = self._visit(batch, 0)
         except _TooDeep as error:
@@ -102,7 +99,7 @@ class Flat:
             return self._fill(Node(cls, None, []), value, value, depth)
         elif cls is dict:
             return self._fill(Node(dict, list(value), []), value, value.values(), depth)
-        elif cls in _ATOMS:
+        elif cls in ATOMS:
             return Opaque(value)
         elif isinstance(value, np.ndarray) and is_numeric(value):
             self.has_arrays = True
@@ -136,7 +133,6 @@ class Flat:
         is_back_reference = outer is not None and id(value) in outer
         opened = None if is_back_reference else open_container(value, pry=outer is not None)
         if opened is None:
-            self.has_unknowns = True
             return Opaque(value)
         node = _ObjectNode(opened.make, opened.keys, [])
         self._has_objects = True
@@ -150,7 +146,6 @@ class Flat:
         self._prying = outer
         if node.moves_itself:
             if next(leaf_indices(node), None) is None:  # a unit, say, whose `.to` converts
-                self.has_unknowns = True
                 return Opaque(value)
             self.has_self_movers = True
         return node

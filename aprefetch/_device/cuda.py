@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +11,27 @@ import torch
 from torch import Tensor
 
 from .._batch.pack import Packing
+from .._batch.reachable import reachable_tensors
 from .._batch.self_moving import rebuild_moved
-from .._batch.tensors import SMALL, copy_leaf, dress_like, host_copy, is_dense, is_plain, undress
+from .._batch.tensors import (
+    SMALL,
+    copy_leaf,
+    dense_parts,
+    dress_like,
+    host_copy,
+    is_dense,
+    is_plain,
+    undress,
+)
 from .._batch.tree import Flat
+from .forks import protect_memory
 from .mover import ForeignMover, Mover
 from .ordering import Fence, Handover, made_current, one_per_storage, record
 
 # The allocator pools memory per stream, so new streams for each pass would strand the old pools.
 _streams: dict[tuple[torch.device, int], torch.cuda.Stream] = {}
+# PyTorch deals streams out of a pool of 32 per priority. Users take 0 or -1, and NCCL the highest.
+_PRIORITY = -2
 
 
 def make_mover(device: torch.device, *, copy_streams: int, pin: bool) -> Mover:
@@ -29,7 +43,7 @@ def make_mover(device: torch.device, *, copy_streams: int, pin: bool) -> Mover:
 def _copy_stream(device: torch.device, number: int) -> torch.cuda.Stream:
     key = (device, number)
     if key not in _streams:
-        _streams.setdefault(key, torch.cuda.Stream(device))
+        _streams.setdefault(key, torch.cuda.Stream(device, priority=_PRIORITY))
     return _streams[key]
 
 
@@ -67,6 +81,8 @@ class Staged:
         self.packing = Packing(small)
         self.buffers = self.packing.allocate(pin=pin)
         self.packing.fill(self.buffers, small)
+        on_host = [tensor for tensor in self.alone.values() if tensor.is_cpu]
+        protect_memory([*self.buffers.values(), *(p for t in on_host for p in dense_parts(t))])
         self.handover = Handover(on_gpu)
         self.count = len(flat.leaves)
         self.flat = flat.detached()
@@ -132,7 +148,7 @@ class CudaMover(Mover):
                 for index, tensor in staged.alone.items()
             }
         self._hold_until_copied(staged.borrowed, stream)
-        self._moving.memory = [*buffers.values(), *one_per_storage(moved.values())]
+        self._moving.memory = one_per_storage([*buffers.values(), *moved.values()])
         self._moving.rebuilt = staged.flat.has_self_movers
 
         moved |= staged.packing.unpack(buffers)
@@ -145,13 +161,23 @@ class CudaMover(Mover):
         before = [moved[i] if t.is_cuda else t for i, t in unmoved.items()]
         return rebuild_moved(staged.flat, before, after, self.device)
 
-    def seal(self, batch: Any, transformed: bool) -> Fence:
+    def mark_copied(self) -> torch.cuda.Event:
+        return record(torch.cuda.current_stream(self.device), timed=True)
+
+    def seal(self, batch: Any, transformed: bool, copied: torch.cuda.Event | None) -> Fence:
         memory, self._moving.memory = self._moving.memory, []
         if transformed or self._moving.rebuilt:
-            flat = Flat(batch, pry=True)
-            outputs = [leaf for leaf in flat.leaves if isinstance(leaf, Tensor)]
-            memory = one_per_storage(outputs + memory if flat.has_unknowns else outputs)
-        return Fence(torch.cuda.current_stream(self.device), memory)
+            outputs, sealed = reachable_tensors(batch)
+            memory = one_per_storage(outputs if sealed is None else outputs + memory)
+            if sealed is not None and transformed:
+                warnings.warn(
+                    f"the transform's result holds a {sealed.__name__}, which hides any CUDA "
+                    "tensor inside, so its memory could be reused while your step reads it; "
+                    "build that object in your loop instead",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        return Fence(torch.cuda.current_stream(self.device), memory, copied)
 
     def finish(self) -> None:
         while self._moving.borrowed:

@@ -1,4 +1,8 @@
-"""Bring a batch back to the host in two halves: start the copies, then sleep until they end."""
+"""Bring a batch back to the host in two halves: start the copies, then sleep until they end.
+
+Another thread may run the second half. MPS is not safe to use from two threads, so its work is
+all done in the first.
+"""
 
 from typing import Any
 
@@ -9,6 +13,7 @@ from .._batch.pack import Buffers, Packing
 from .._batch.self_moving import rebuild_moved
 from .._batch.tensors import SMALL, copy_leaf, dress_like, host_copy, is_dense, is_plain, undress
 from .._batch.tree import Flat
+from .forks import protect_memory
 from .ordering import record
 from .resolve import CPU
 
@@ -17,7 +22,9 @@ class QueuedWork:
     """The work queued so far on some devices' current streams."""
 
     def __init__(self, devices: set[torch.device]) -> None:
-        self._others = [device for device in devices if device.type not in ("cpu", "cuda", "meta")]
+        if any(device.type == "mps" for device in devices):
+            torch.mps.synchronize()
+        self._others = [d for d in devices if d.type not in ("cpu", "cuda", "meta", "mps")]
         streams = [torch.cuda.current_stream(device) for device in devices if device.type == "cuda"]
         self._events = [(stream.device, record(stream)) for stream in streams]
         # Work on equal queues ends in order, so one thread can wait for all of it.
@@ -45,6 +52,8 @@ class Download:
             tensor = undress(leaf).detach()
             if tensor.is_cpu:
                 self._done[index] = copy_leaf(tensor) if copy_host else tensor
+            elif tensor.is_mps:
+                self._done[index] = tensor.cpu()
             elif not (tensor.is_cuda and is_plain(tensor)):
                 self._unusual[index] = tensor.clone()
             elif tensor.nbytes < SMALL:
@@ -52,7 +61,7 @@ class Download:
             else:
                 self._pinned[index] = _start_copy(_dense(tensor))
         self._packed = [_start_packed(device, tensors) for device, tensors in small.items()]
-        self.work = QueuedWork({leaf.device for leaf in flat.leaves})
+        self.work = QueuedWork({leaf.device for leaf in flat.leaves if not leaf.is_mps})
 
     def finish(self) -> Any:
         """Return the batch in ordinary memory: a caller may keep many, and pinned is scarce."""
@@ -72,7 +81,9 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _start_copy(tensor: Tensor) -> Tensor:
-    return tensor.to(CPU, non_blocking=True)  # into pinned memory
+    pinned = tensor.to(CPU, non_blocking=True)
+    protect_memory([pinned])
+    return pinned
 
 
 def _start_packed(device: torch.device, tensors: dict[int, Tensor]) -> tuple[Packing, Buffers]:

@@ -1,23 +1,50 @@
 """The steps that take a batch to a device, and their plain form for anything but CUDA."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
+from .._batch.reachable import reachable_tensors
 from .._batch.self_moving import rebuild_moved
 from .._batch.tensors import copy_leaf
 from .._batch.tree import Flat
 from .download import Download
-from .ordering import Fence
+from .ordering import Fence, Handover
+
+
+class Deferred:
+    """A batch that is moved, and transformed, on the consumer's thread as it is delivered."""
+
+    def __init__(self, flat: Flat, copy: bool) -> None:
+        self._flat = flat.detached() if copy else flat
+        self._uncopied = copy
+        self._leaves = [copy_leaf(t) if copy and not t.is_mps else t for t in flat.leaves]
+        if copy and any(leaf.is_mps for leaf in flat.leaves):
+            warnings.warn(
+                "the source yields MPS tensors, and MPS is not safe to use from the thread that "
+                "reads ahead, so they are copied only on delivery; yield CPU tensors, or pass "
+                "depth=0, or snapshot=False if the source never writes to MPS",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def move(self, device: torch.device) -> Any:
+        flat = self._flat
+        moved = [
+            leaf if index in flat.on_host else leaf.to(device, copy=self._uncopied and leaf.is_mps)
+            for index, leaf in enumerate(self._leaves)
+        ]
+        return rebuild_moved(flat, self._leaves, moved, device)
 
 
 class Mover:
     """Moves batches to the CPU. Each step runs on the thread named in its docstring."""
 
     slots: int | None = None  # most batches on the device, where that is bounded
-    moves_on_delivery = False  # `move`, and the transform, run on the consumer's thread
+    moves_on_delivery = False  # every batch is `Deferred`
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -36,20 +63,30 @@ class Mover:
         """
         for leaf in flat.leaves:
             if not leaf.is_cpu and not leaf.is_meta:
+                if any(leaf.is_mps for leaf in flat.leaves):
+                    return Deferred(flat, snapshot or shared)
                 return Download(flat, copy_host=snapshot or shared).finish()
         if snapshot or shared:
             return flat.rebuild([copy_leaf(leaf) for leaf in flat.leaves])
         return flat.rebuild(flat.leaves) if flat.has_arrays else batch
 
     def catch_up(self) -> None:
-        """Transfer thread: order its work after what the consumer had queued before the pass."""
+        """Consumer: order the transfer thread's later work after what has been queued so far."""
 
     def move(self, staged: Any) -> Any:
         """Transfer thread: return the batch on the device."""
-        return staged
+        return staged.move(self.device) if type(staged) is Deferred else staged
 
-    def seal(self, batch: Any, transformed: bool) -> Fence | None:
+    def mark_copied(self) -> torch.cuda.Event | None:
+        """Transfer thread: mark the end of the copies, before a transform."""
+        return None
+
+    def seal(
+        self, batch: Any, transformed: bool, copied: torch.cuda.Event | None
+    ) -> Fence | Handover | None:
         """Transfer thread: mark the end of the work on the batch that was moved last."""
+        if transformed and torch.cuda.is_initialized():  # the transform may have used a GPU
+            return Handover(reachable_tensors(batch)[0])
         return None
 
     def finish(self) -> None:
@@ -61,15 +98,5 @@ class ForeignMover(Mover):
 
     moves_on_delivery = True
 
-    def stage(self, batch: Any, flat: Flat, snapshot: bool, shared: bool) -> Any:
-        if snapshot or shared:
-            return flat.detached(), [copy_leaf(leaf) for leaf in flat.leaves]
-        return flat, flat.leaves
-
-    def move(self, staged: Any) -> Any:
-        flat, leaves = staged
-        moved = [
-            leaf if index in flat.on_host else leaf.to(self.device)
-            for index, leaf in enumerate(leaves)
-        ]
-        return rebuild_moved(flat, leaves, moved, self.device)
+    def stage(self, batch: Any, flat: Flat, snapshot: bool, shared: bool) -> Deferred:
+        return Deferred(flat, snapshot or shared)

@@ -7,18 +7,25 @@ import torch
 from torch import Tensor
 
 from .._batch.tensors import dense_parts
+from .forks import protect
 
 
-def record(stream: torch.cuda.Stream) -> torch.cuda.Event:
-    event = torch.cuda.Event(blocking=True)  # any other kind spins a core in synchronize()
+def record(stream: torch.cuda.Stream, *, timed: bool = False) -> torch.cuda.Event:
+    # Unless it is blocking, an event spins a core in synchronize().
+    event = torch.cuda.Event(enable_timing=timed, blocking=True)
+    protect(event)
     event.record(stream)
     return event
 
 
 def one_per_storage(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Return the fewest tensors on which `record_stream` covers the CUDA memory of these."""
-    parts = (part for tensor in tensors if tensor.is_cuda for part in dense_parts(tensor))
-    return list({part.untyped_storage().data_ptr(): part for part in parts}.values())
+    found = {}
+    for tensor in tensors:
+        for part in dense_parts(tensor) if tensor.is_cuda else ():
+            protect(storage := part.untyped_storage())
+            found[storage.data_ptr()] = part
+    return list(found.values())
 
 
 def current_streams(tensors: Iterable[Tensor]) -> list[torch.cuda.Stream]:
@@ -50,21 +57,28 @@ class Handover:
 
 
 class Fence:
-    """Follows one batch on the device: copied, then delivered, then done with."""
+    """Follows one batch on the device: copied, transformed, delivered, then done with."""
 
-    def __init__(self, stream: torch.cuda.Stream, tensors: list[Tensor]) -> None:
-        self._device = stream.device
-        self._copied = record(stream)
-        self._tensors = tensors
+    def __init__(
+        self, stream: torch.cuda.Stream, tensors: list[Tensor], copied: torch.cuda.Event | None
+    ) -> None:
+        """`copied` is where the copies ended, if a transform has followed them."""
+        self._device = device = stream.device
+        self.ready = record(stream, timed=copied is not None)
+        self._copied = copied or self.ready
+        self._tensors = [tensor for tensor in tensors if tensor.device == device]
+        strays = len(tensors) > len(self._tensors)
+        self._elsewhere = Handover(t for t in tensors if t.device != device) if strays else None
 
-    def deliver(self) -> None:
+    def accept(self) -> None:
         """Make the batch safe on the current stream."""
         self._consumer = torch.cuda.current_stream(self._device)
-        self._copied.wait(self._consumer)
+        self.ready.wait(self._consumer)
         for tensor in self._tensors:
-            if tensor.device == self._device:
-                tensor.record_stream(self._consumer)
-        self._tensors = []
+            tensor.record_stream(self._consumer)
+        if self._elsewhere is not None:
+            self._elsewhere.accept()
+        self._tensors, self._elsewhere = [], None
 
     def release(self) -> None:
         """Mark the point at which the consumer asked for more."""
@@ -72,6 +86,10 @@ class Fence:
 
     def wait_until_copied(self) -> None:
         self._copied.synchronize()
+
+    def wait_until_transformed(self) -> None:
+        if self.ready is not self._copied:
+            self.ready.synchronize()
 
     def wait_until_used(self) -> None:
         self._used.synchronize()

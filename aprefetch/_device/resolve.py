@@ -19,6 +19,9 @@ def resolve_device(device: DeviceLike, name: str = "device") -> torch.device:
         parsed = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
     except RuntimeError:
         raise ValueError(f"{name}={device!r} is not a device; {hint}") from None
+    # torch.device keeps only the low byte of an index, so the text is what counts.
+    written = str(device).rpartition(":")[2]
+    index = int(written) if written.isdigit() else None
     if parsed.type == "cpu":
         return CPU
     if parsed.type == "meta":
@@ -30,17 +33,15 @@ def resolve_device(device: DeviceLike, name: str = "device") -> torch.device:
             f"{name}={device!r}, but PyTorch finds no {parsed.type.upper()} device here; "
             "use 'cpu', or None to take a GPU only where there is one"
         )
-    if parsed.type != "cuda":
-        return parsed
-    count = torch.cuda.device_count()
-    index = torch.cuda.current_device() if parsed.index is None else parsed.index
-    # torch.device wraps a large index around, so the text is compared too.
-    if not 0 <= index < count or (isinstance(device, int) and device != index):
+    count = backend.device_count()
+    if index is not None and index >= count:
         raise ValueError(
-            f"{name}={device!r}, but this machine has {count} CUDA device(s); "
-            f"use 'cuda:0' to 'cuda:{count - 1}'"
+            f"{name}={device!r}, but this machine has {count} {parsed.type.upper()} device(s); "
+            f"use '{parsed.type}:0' to '{parsed.type}:{count - 1}'"
         )
-    return torch.device("cuda", index)
+    if parsed.type == "cuda" and index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return parsed
 
 
 def resolve_devices(devices: Sequence[DeviceLike] | str) -> list[torch.device]:

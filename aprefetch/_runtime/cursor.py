@@ -8,6 +8,7 @@ from typing import Any, Final
 
 import anyio
 
+from .._device.mover import Deferred
 from .errors import Stalled, deliverable
 from .feed import Feed, Seat
 from .lane import End, Lane, Parcel
@@ -27,35 +28,38 @@ class Cursor:
         self.seats = feed.take_seats(members)
         self.waiting_on = self.seats[0]
         self.warn_at: float | None = None
-        self._has_late_movers = any(feed.ports[m].mover.moves_on_delivery for m in members)
 
     def next(self) -> Any:
         """Return the next batch, or FINISHED."""
         with self.feed.lock:
-            if self.blocked() is None and not self._has_late_movers:
-                return self.take()
+            if ready := self.blocked() is None:
+                taken = self.take()
+        if ready:
+            return self._move_late(taken)
         request = _Request(self)
         try:
             taken = wait(self.feed.lock, request.blocked, self.take)
         finally:
             request.end()
-        return self._move_late(taken) if self._has_late_movers else taken
+        return self._move_late(taken)
 
     async def next_async(self) -> Any:
         lane = self.waiting_on.lane
-        if lane is not None and lane.ready and not self._has_late_movers:  # skip setting up a wait
+        if lane is not None and lane.ready:  # skip setting up a wait
             with self.feed.lock:
                 self.blocked()  # ends the consumer's step before other tasks get their turn
             await asyncio.sleep(0)
             with self.feed.lock:
-                if self.blocked() is None:
-                    return self.take()
+                if ready := self.blocked() is None:
+                    taken = self.take()
+            if ready:
+                return self._move_late(taken)
         request = _Request(self)
         try:
             taken = await wait_async(self.feed.lock, request.blocked, self.take)
         finally:
             request.end()
-        return self._move_late(taken) if self._has_late_movers else taken
+        return self._move_late(taken)
 
     def blocked(self) -> Condition | None:
         seat = self.waiting_on
@@ -107,7 +111,7 @@ class Cursor:
 
     def _move_here(self, seat: Seat, staged: Any) -> Any:
         port = self.feed.ports[seat.member]
-        if staged is None or not port.mover.moves_on_delivery:
+        if type(staged) is not Deferred:
             return staged
         parcel = Parcel(staged, 0)
         meter = self.feed.meters[seat.member]

@@ -160,6 +160,8 @@ class Feed:
             return
         seat.lane = self._pipeline.lanes[seat.member]
         seat.lane.started = True
+        if self.options.transform is not None:  # it may read tensors that the consumer has made
+            seat.lane.port.mover.catch_up()
         self._pipeline.room.notify()
 
     def leave(self, seat: Seat, *, at_end: bool = False) -> None:

@@ -12,7 +12,7 @@ from .._device.ordering import Handover
 class Item:
     """Detached, copied if asked, and ordered after the caller's current CUDA streams."""
 
-    __slots__ = ("_value", "_handover")
+    __slots__ = ("_value", "_handover", "on_mps")
 
     def __init__(self, value: Any, flat: Flat, *, snapshot: bool) -> None:
         leaves = [_detached(leaf) for leaf in flat.leaves]
@@ -22,6 +22,7 @@ class Item:
         self._value = value if unchanged else flat.rebuild(leaves)
         on_gpu = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_cuda]
         self._handover = Handover(on_gpu) if on_gpu else None
+        self.on_mps = any(isinstance(leaf, Tensor) and leaf.is_mps for leaf in leaves)
 
     def accept(self) -> Any:
         """Return the item, safe to use on this thread's current streams."""

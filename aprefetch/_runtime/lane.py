@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from .._device.mover import Mover
-from .._device.ordering import Fence
+from .._device.ordering import Fence, Handover
 from . import timeline
 from .meter import Meter
 from .options import Options
@@ -26,7 +26,7 @@ class Parcel:
         self.batch = batch
         self.nbytes = nbytes
         self.mark: Mark | None = None
-        self.fence: Fence | None = None
+        self.fence: Fence | Handover | None = None
         self.error: BaseException | None = None
 
     def take_error(self) -> BaseException | None:
@@ -128,8 +128,9 @@ class Lane:
         """Hand over the next parcel, which is a batch."""
         parcel = self.ready[0]
         if parcel.fence is not None:
-            parcel.fence.deliver()
-            self.port.in_use = parcel.fence
+            parcel.fence.accept()
+            if isinstance(parcel.fence, Fence):
+                self.port.in_use = parcel.fence
         self.ready.popleft()
         self.held -= 1
         self.bytes -= parcel.nbytes

@@ -6,6 +6,7 @@ from time import perf_counter
 from torch import Tensor
 
 from .._batch.tensors import SMALL, count_bytes
+from .._device.clock import DeviceClock
 from .timeline import Stopwatch, watched
 
 _BUCKETS_PER_OCTAVE = 8
@@ -32,8 +33,10 @@ class Meter:
         self.producer = producer
         self.copy = Stopwatch(f"{name} transfer", "copy")
         self.transform = Stopwatch(f"{name} transfer", "transform")
+        self.transform_on_device = DeviceClock()
         # The transfer thread asleep until the device has room, by what the device was doing.
         self.device_copying = Stopwatch(f"{name} transfer", "device copying")
+        self.device_transforming = Stopwatch(f"{name} transfer", "device transforming")
         self.device_stepping = Stopwatch(f"{name} transfer", "device stepping")
         self.wait = Stopwatch(f"{name} consumer", "wait")
         self.step = Stopwatch(f"{name} consumer", "step")  # runs only while someone watches
@@ -56,14 +59,14 @@ class Meter:
             "fetch": self.producer.fetch.read(),
             "staging": self.producer.staging.read(),
             "copy": self.copy.read() + self.device_copying.read(),
-            "transform": self.transform.read(),
+            "transform": self.transform.read() + self.transform_on_device.read(),
             "wait": self.wait.read(),
             "device": self.waited_for_device + self._stepping_during_wait(),
         }
 
     def begin_wait(self, waiter: object) -> None:
         if not self._waiters:
-            self._device_when_wait_began = self.device_stepping.read(), self.device_copying.read()
+            self._device_when_wait_began = self.device_stepping.read(), self._device_moving()
             self.wait.batch = self.batches
             self.wait.start()
         self._waiters.add(waiter)
@@ -105,11 +108,14 @@ class Meter:
                 return min(middle, self.longest_wait)
         return 0.0
 
+    def _device_moving(self) -> float:
+        return self.device_copying.read() + self.device_transforming.read()
+
     def _stepping_during_wait(self) -> float:
         if not (since := self.wait.since):
             return 0.0
         stepping = self.device_stepping.read() - self._device_when_wait_began[0]
-        copying = self.device_copying.read() - self._device_when_wait_began[1]
+        copying = self._device_moving() - self._device_when_wait_began[1]
         # A full device has two more steps queued behind the one that was slept on, so it is still
         # busy while the next batch is moved.
         return max(min(3 * stepping, perf_counter() - since - copying), 0.0)

@@ -15,6 +15,7 @@ import torch
 from .._batch.tensors import count_bytes
 from .._batch.tree import Flat, flatten
 from .._device.ordering import current_streams, made_current
+from .._torch_private import default_device
 from .claims import Claim
 from .errors import deliverable, workers_released
 from .lane import Lane
@@ -93,6 +94,7 @@ class Producer:
 class ThreadProducer(Producer):
     def __init__(self, pipeline: "Pipeline", source: Any, times: ProducerTimes) -> None:
         super().__init__(pipeline, Claim(source), times)
+        self._set_default_device = default_device()
         self._reader = Reader(source, self._claim, pipeline.crew)
         pipeline.crew.spawn("source reader", partial(self._run, torch.is_grad_enabled()))
 
@@ -105,6 +107,7 @@ class ThreadProducer(Producer):
         with self._claim:
             try:
                 self._set_up_thread()
+                self._set_default_device()
                 torch.set_grad_enabled(grad_enabled)
                 if wait(Claim.lock, self._claim.blocked, self._may_open, reader.bell):
                     self._end(exhausted=self._pump(self._open()))

@@ -45,11 +45,11 @@ class Server:
         mover = self._mover
         try:
             batch = mover.move(mover.stage(batch, flatten(batch), snapshot=False, shared=False))
-            fence = mover.seal(batch, transformed=False)
+            fence = mover.seal(batch, transformed=False, copied=None)
         finally:
             self._set_up_thread()  # back from the copy stream
         if fence is not None:
-            fence.deliver()
+            fence.accept()
         with torch.inference_mode():
             result = self._fn(batch)
         flat = flatten(result)

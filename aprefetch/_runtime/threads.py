@@ -141,8 +141,18 @@ class Errands:
                     del self._queues[queue]
                     return
                 call, future = self._queues[queue].popleft()
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(deliverable(error, name))
+            run_here(name, call, future)
             del call, future
+
+
+def run_here(name: str, call: Callable[[], T], future: Future[T] | None = None) -> Future[T]:
+    """Make a call on this thread, and return its outcome as a future."""
+    future = Future() if future is None else future
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(deliverable(error, name))
+    try:
+        return future
+    finally:
+        del future  # or it would make a cycle with the traceback of its error

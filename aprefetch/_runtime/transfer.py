@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from .._device.mover import Mover
+from .._device.mover import Deferred, Mover
 from .._device.ordering import Fence
+from .._torch_private import default_device
 from .errors import deliverable
 from .lane import End, Lane, Parcel
 from .meter import Meter
@@ -27,12 +28,12 @@ class Transfer:
         self._lock = lock
         self._room = room
         self._set_up_thread = self._mover.thread_setup()
+        self._set_default_device = default_device()
 
     def run(self) -> None:
         try:
             self._set_up_thread()
-            if self._transform is not None:  # it may read tensors that the consumer has just made
-                self._mover.catch_up()
+            self._set_default_device()
             while job := wait(self._lock, self._blocked, self._take):
                 if isinstance(job, Fence):
                     self._retire(job)
@@ -72,6 +73,8 @@ class Transfer:
         """Sleep until the device has done with a delivered batch, which makes room for another."""
         with self._lane.meter.device_copying:
             fence.wait_until_copied()
+        with self._lane.meter.device_transforming:
+            fence.wait_until_transformed()
         with self._lane.meter.device_stepping:
             fence.wait_until_used()
         with self._lock:
@@ -82,8 +85,8 @@ class Transfer:
 
     def _move(self, parcel: Parcel) -> None:
         try:
-            move_and_transform(parcel, self._mover, self._lane.meter, self._transform)
-            parcel.fence = self._mover.seal(parcel.batch, self._transform is not None)
+            if type(parcel.batch) is not Deferred:
+                move_and_transform(parcel, self._mover, self._lane.meter, self._transform)
         except BaseException as error:
             parcel.batch = None
             parcel.error = deliverable(error, "the transform")
@@ -102,12 +105,18 @@ class Transfer:
 def move_and_transform(
     parcel: Parcel, mover: Mover, meter: Meter, transform: Callable[[Any], Any] | None
 ) -> None:
+    on_consumer = type(parcel.batch) is Deferred
     with meter.copy:
         parcel.batch = mover.move(parcel.batch)
     if transform is None:
+        parcel.fence = mover.seal(parcel.batch, False, None)
         return
+    copied, before = mover.mark_copied(), meter.transform.total
     with meter.transform, torch.no_grad(), ExitStack() as stack:
-        if mover.moves_on_delivery:  # on the consumer's thread, which may be under autocast
+        if on_consumer:  # which may be under autocast
             for kind in filter(torch.amp.is_autocast_available, {"cpu", mover.device.type}):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         parcel.batch = transform(parcel.batch)
+    parcel.fence = fence = mover.seal(parcel.batch, True, copied)
+    if copied is not None and isinstance(fence, Fence):
+        meter.transform_on_device.add(copied, fence.ready, meter.transform.total - before)

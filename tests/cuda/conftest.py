@@ -3,7 +3,7 @@ import torch
 
 from .. import standin
 from ..helpers import wait_until_clean
-from .gpu import DEVICE, synchronize_all
+from .gpu import DEVICE, full_speed, synchronize_all
 
 
 @pytest.fixture(autouse=True)
@@ -12,6 +12,6 @@ def no_races():
         yield
         wait_until_clean()
         synchronize_all()
+    full_speed()
     if standin.ACTIVE:
-        standin.configure()
-        assert standin.races() == []
+        assert (standin.races(), standin.calls_in_forks()) == ([], 0)

@@ -5,6 +5,9 @@ import functools
 import pytest
 import torch
 
+from aprefetch._device import cuda
+from aprefetch._device.cuda import _copy_stream
+
 from .. import standin
 
 ALL_DEVICES = [torch.device("cuda", i % max(torch.cuda.device_count(), 1)) for i in range(4)]
@@ -33,9 +36,31 @@ def _cycles_per_second():
 
 
 def slow_copies(bytes_per_second=2e8):
-    """On the stand-in, keep copies in flight long enough for a missing wait to show."""
+    """Keep copies in flight long enough for a missing wait to show, until the test ends."""
     if standin.ACTIVE:
         standin.configure(bandwidth=bytes_per_second)
+    elif bytes_per_second:
+        delay_copy_streams(max(2**18 / bytes_per_second, 0.005))
+
+
+def delay_copy_streams(seconds):
+    """Queue real work ahead of each batch's copies, as a GPU's bus cannot be slowed down."""
+
+    def busy_stream(device, number):
+        chosen = _copy_stream(device, number)
+        with torch.cuda.stream(chosen):
+            work_on(torch.empty(0, device=device), seconds)
+        return chosen
+
+    if not standin.ACTIVE:
+        _cycles_per_second()  # this waits for the device, so not on the transfer thread
+    cuda._copy_stream = busy_stream
+
+
+def full_speed():
+    cuda._copy_stream = _copy_stream
+    if standin.ACTIVE:
+        standin.configure()
 
 
 def synchronize_all():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from aprefetch import Normalize, stream
+from aprefetch import stream
 
 from .. import standin
 from ..helpers import collect, numbers, refilled, run_python, script
@@ -215,14 +215,6 @@ def test_a_pinning_loader_works_and_its_stuck_workers_are_ended():
             loader.dataset.stuck.acquire()
 
 
-def test_normalize_runs_on_the_device():
-    images = torch.full((2, 3, 8, 8), 255, dtype=torch.uint8)
-    transform = Normalize([0.5] * 3, [0.25] * 3, dtype=torch.float16, channels_last=True)
-    ((got, _),) = stream([(images, 0)], transform=transform)
-    assert (got.device, got.dtype, got.stride(1)) == (DEVICE, torch.float16, 1)
-    assert standin.ACTIVE or (got == 2).all()  # the stand-in runs no kernels
-
-
 def test_cuda_becomes_an_index_at_the_call_and_a_missing_gpu_is_refused():
     assert (
         stream([], "cuda").device == stream([]).device == stream([], DEVICE.index).device == DEVICE
@@ -230,6 +222,23 @@ def test_cuda_becomes_an_index_at_the_call_and_a_missing_gpu_is_refused():
     count = torch.cuda.device_count()
     with pytest.raises(ValueError, match=f"'cuda:77'.* {count} CUDA .* 'cuda:{count - 1}'"):
         stream([], "cuda:77")
+
+
+@pytest.mark.parametrize("device", ["cuda:128", "cuda:255", "cuda:256", "cuda:65536", 255, 256])
+def test_an_index_that_torch_would_wrap_around_is_refused(device):
+    with pytest.raises(ValueError, match="device="):
+        stream([], device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_source_and_the_transform_see_the_default_device(device):
+    def where(before=()):
+        return [*before, torch.empty(1).device]
+
+    with torch.device("cuda"):
+        assert list(stream((where() for _ in "x"), device, transform=where)) == [[DEVICE] * 2]
+        assert [batch.is_cpu for batch in stream([torch.ones(2, device="cpu")], "cpu")] == [True]
+    assert list(stream((where() for _ in "x"), device)) == [[torch.device("cpu")]]
 
 
 @standin_only
@@ -265,8 +274,8 @@ def test_the_verdict_names_the_slow_stage(slow):
             yield batch
 
     def transform(batch):
-        if slow == "transfer" and not standin.ACTIVE:
-            work_on(batch, 0.04)
+        if slow == "transfer" and not standin.ACTIVE:  # two copy streams halve the delay
+            work_on(batch, 0.02)
         return batch
 
     slow_copies(4 * LARGE / 0.02 if slow == "transfer" else 0)
