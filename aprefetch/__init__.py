@@ -1,17 +1,17 @@
 """An asyncio prefetch runtime for PyTorch: `async for batch in aprefetch.stream(loader)`."""
 
-from ._batcher import Batcher
-from ._channel import Channel
-from ._fan_out import FanOut, fan_out
-from ._normalize import Normalize
-from ._packed import packed
-from ._prefetcher import DataPrefetcher
-from ._run import run
-from ._runtime.errors import Overloaded, Stalled
-from ._stats import Stats
-from ._stream import Stream, stream
-from ._to_host import synchronize, to_host
-from ._trace import trace
+from ._batch.normalize import Normalize
+from ._device.to_host import synchronize, to_host
+from ._errors import Overloaded, Stalled
+from ._observe.stats import Stats
+from ._observe.trace import trace
+from ._pipeline.fan_out import FanOut, fan_out
+from ._pipeline.prefetcher import DataPrefetcher
+from ._pipeline.stream import Stream, stream
+from ._serving.batcher import Batcher
+from ._serving.channel import Channel
+from ._sync.run import run
+from ._transport.packed import packed
 from ._tune.result import Tuning
 from ._tune.search import tune
 
@@ -35,3 +35,7 @@ __all__ = [
     "trace",
     "tune",
 ]
+
+for _name in __all__:  # so that tracebacks, pickles and help() name no private module
+    globals()[_name].__module__ = __name__
+del _name

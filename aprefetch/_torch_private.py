@@ -1,16 +1,20 @@
 """Every use of PyTorch's private API. Each has a fallback that is slower or notices less."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 import pickle
+import re
 import struct
+import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
 
@@ -54,23 +58,64 @@ def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor._indices(), tensor._values()]
 
 
-def default_device() -> Callable[[], object]:
-    """Return what gives another thread this one's default device, for the rest of its life."""
+def default_device() -> Any:
+    """Return this thread's default device, in a form for `default_device_set`."""
     if _MODE_STACK is None or _DEVICE_MODE is None:
-        device = torch.get_default_device()
-        return lambda: None if device.type == "cpu" else torch.set_default_device(device)
+        return torch.get_default_device()
+    return tuple(mode for mode in _MODE_STACK() if isinstance(mode, _DEVICE_MODE))
+
+
+@contextlib.contextmanager
+def default_device_set(default: Any) -> Iterator[None]:
+    if isinstance(default, torch.device):
+        with contextlib.nullcontext() if default.type == "cpu" else default:
+            yield
+        return
     # The public ways also write a process-wide variable, which belongs to the consumer.
-    modes = [mode for mode in _MODE_STACK() if isinstance(mode, _DEVICE_MODE)]
-    return lambda: [torch.overrides.TorchFunctionMode.__enter__(mode) for mode in modes]
+    with contextlib.ExitStack() as stack:
+        for mode in default:
+            TorchFunctionMode.__enter__(mode)
+            stack.callback(TorchFunctionMode.__exit__, mode, None, None, None)
+        yield
+
+
+def _find_generator_lock() -> slice | None:
+    """Find the mutex in a CPU generator: the zeros between its header and its device."""
+    if sys.platform != "linux" or not hasattr(probe := torch.Generator(), "_cdata"):
+        return None
+    layout = re.match(
+        rb"(?:.{8}){2,3}?((?:\0{8}){5,6})\0\xff", ctypes.string_at(probe._cdata, 80), re.DOTALL
+    )
+    return layout and slice(*layout.span(1))
+
+
+_GENERATOR_LOCK = _find_generator_lock()
+
+
+def unlock_default_generator() -> None:
+    """In a forked child, free the lock that a thread of the parent may have held."""
+    if (lock := _GENERATOR_LOCK) is not None:
+        ctypes.memset(torch.default_generator._cdata + lock.start, 0, lock.stop - lock.start)  # type: ignore[attr-defined]
 
 
 def profiler_running() -> bool:
     return _PROFILER_STATE.get("_is_profiler_enabled") is True
 
 
+def is_loader_iterator(value: Any) -> bool:
+    return issubclass(type(value), _LOADER_ITERATOR)
+
+
 def owns_workers(value: Any) -> bool:
     """Tell whether a value is a DataLoader's iterator, with worker processes."""
-    return issubclass(type(value), _LOADER_ITERATOR) and hasattr(value, "_workers")
+    return is_loader_iterator(value) and hasattr(value, "_workers")
+
+
+def pending_iterator(loader: Any) -> Any:
+    """Return the iterator that the loader's next `iter()` will use again, if there is one."""
+    if getattr(loader, "_initial_iter_for_state_dict", False):  # StatefulDataLoader
+        return loader._iterator
+    return persistent_iterator(loader)
 
 
 def persistent_iterator(loader: Any) -> Any:
@@ -90,50 +135,55 @@ def forget_iterator(loader: Any) -> None:
 class WorkerPool:
     """The worker processes behind a DataLoader's iterator."""
 
-    _NEEDED = (
-        "_persistent_workers",
-        "_shutdown",
-        "_shutdown_workers",
-        "_worker_result_queue",
-        "_workers_status",
-    )
+    _NEEDED = ("_persistent_workers", "_shutdown", "_shutdown_workers", "_worker_result_queue")
 
     @classmethod
     def behind(cls, iterator: Any) -> "WorkerPool | None":
-        """Return None for any other iterator, whose clean-up is then left to its finalizer."""
+        """Return None for any other iterator, whose clean-up is then left to its finalizer.
+
+        The iterator may still be starting its workers.
+        """
         known = owns_workers(iterator) and all(hasattr(iterator, name) for name in cls._NEEDED)
         return cls(iterator) if known else None
 
     def __init__(self, iterator: Any) -> None:
-        self._iterator = iterator
-        self.processes: list[BaseProcess] = list(iterator._workers)
+        self.iterator = iterator
         self.persistent: bool = iterator._persistent_workers
-        # Otherwise PyTorch's SIGCHLD handler raises on the main thread, at any line.
-        if getattr(iterator, "_worker_pids_set", False) and _FORGET_PIDS is not None:
-            _FORGET_PIDS(id(iterator))
-            iterator._worker_pids_set = False
+
+    def processes(self) -> list[BaseProcess]:
+        return list(self.iterator._workers)
+
+    def take_from_sigchld(self) -> None:
+        """Keep PyTorch's SIGCHLD handler from raising, on the main thread and at any line."""
+        if _FORGET_PIDS is not None and getattr(self.iterator, "_worker_pids_set", False):
+            self.iterator._worker_pids_set = False
+            with contextlib.suppress(ValueError):  # another thread has just done it
+                _FORGET_PIDS(id(self.iterator))
 
     def needs(self, process: BaseProcess) -> bool:
-        """Tell whether the loader still counts on this worker."""
-        if self._iterator._shutdown:
+        """Tell whether the loader still counts on this worker, or has seen it fail."""
+        if self.iterator._shutdown:
             return False
-        return self.persistent or self._iterator._workers_status[self.processes.index(process)]
+        status = getattr(self.iterator, "_workers_status", None)
+        if self.persistent or status is None or process.exitcode:
+            return True
+        return bool(status[self.processes().index(process)])
 
     def kill(self, reading: Callable[[], bool]) -> None:
         """Kill the workers, and make whoever is waiting for their results fail at once."""
-        pin_thread = getattr(self._iterator, "_pin_memory_thread", None)
+        pin_thread = getattr(self.iterator, "_pin_memory_thread", None)
         if pin_thread is not None:
-            self._iterator._pin_memory_thread_done_event.set()
-        for process in self.processes:
+            self.iterator._pin_memory_thread_done_event.set()
+        for process in self.processes():
             process.kill()
         if pin_thread is None:
             self._jam_results(reading)
             return
-        self._iterator._data_queue.put(None)
+        self.iterator._data_queue.put(None)
         self._jam_results(pin_thread.is_alive)
         # PyTorch would stop this thread through a lock that a dead worker may hold.
-        if not self._iterator._shutdown:
-            del self._iterator._pin_memory_thread
+        if not self.iterator._shutdown:
+            del self.iterator._pin_memory_thread
 
     def _jam_results(self, reading: Callable[[], bool]) -> None:
         # The parent holds the pipe's write end too, so a reader never sees its end, and a worker
@@ -144,7 +194,7 @@ class WorkerPool:
         filler = struct.pack("!i", len(nothing)) + nothing
         deadline = time.monotonic() + 1
         with contextlib.suppress(OSError, AttributeError):
-            results = self._iterator._worker_result_queue
+            results = self.iterator._worker_result_queue
             results._sem.acquire(False)  # as put() would; get() releases it
             pipe = results._writer.fileno()
             os.set_blocking(pipe, False)
@@ -156,6 +206,12 @@ class WorkerPool:
 
     def shut_down(self, loader: Any) -> None:
         """Stop and join the workers. A loader that kept them starts new ones next time."""
-        self._iterator._shutdown_workers()
-        if persistent_iterator(loader) is self._iterator:
+        if hasattr(self.iterator, "_workers_status"):
+            self.iterator._shutdown_workers()
+        else:  # it failed while starting them
+            self.iterator._shutdown = True
+            for process in self.processes():
+                process.kill()
+                process.join()
+        if pending_iterator(loader) is self.iterator:
             forget_iterator(loader)

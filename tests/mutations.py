@@ -11,12 +11,12 @@ import torch
 
 from .helpers import ROOT
 
-ORDERING, CUDA = "_device/ordering.py", "_device/cuda.py"
+ORDERING, CUDA, MOVER = "_device/ordering.py", "_device/cuda.py", "_device/mover.py"
 # A file, the safeguard in it, what takes its place, and the tests (as for -k) that must notice.
 MUTATIONS = {
     "the event wait": (ORDERING, "self.ready.wait(self._consumer)", "pass", "never_synchronises"),
     "record_stream": (ORDERING, "tensor.record_stream(self._consumer)", "pass", "reused_early"),
-    "the thread's set_device": (CUDA, "return set_up", "return lambda: None", "contexts_are"),
+    "the thread's set_device": (MOVER, "self.gpu is not None", "False", "contexts_are"),
     "the device-memory bound": (CUDA, "= copy_streams + 2", "= 10**6", "memory_is_bounded"),
     "the wait for a source's stream": (CUDA, "staged.handover.accept()", "pass", "yielded_them"),
     "holding borrowed pinned memory": (CUDA, "if tensors:", "if False:", "held_until_copied"),
@@ -29,7 +29,12 @@ MUTATIONS = {
     "ordering other devices": (ORDERING, "self._elsewhere.accept()", "pass", "another_device"),
     "a pool of our own": (CUDA, "_PRIORITY = -2", "_PRIORITY = 0", "a_users_stream"),
     "catching up with the consumer": (CUDA, "queued.wait(", "(", "outlives_its_pass"),
-    "the default device": ("_torch_private.py", "in modes]", "in ()]", "default_device"),
+    "the default device": (
+        "_torch_private.py",
+        "mode in default:",
+        "mode in ():",
+        "default_device",
+    ),
     "the device's clock": ("_device/clock.py", "self._total +=", "_ =", "time_on_the_device"),
 }
 

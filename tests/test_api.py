@@ -1,6 +1,7 @@
 """The public surface, its types, the layers behind it, and installing it."""
 
 import ast
+import graphlib
 import inspect
 import re
 import shutil
@@ -25,7 +26,8 @@ fetch staging copy transform step bottleneck advice"""
 # Released names and signatures: they may be added to, and never changed.
 API = {
     "stream": "(source, device=None, *, depth=8, max_bytes=536870912, copy_streams=2, "
-    "transform=None, keep_on_host=(), snapshot=None, pin=True, timeout=None, checkpoint=False)",
+    "transform=None, keep_on_host=(), snapshot=None, pin=True, timeout=None, checkpoint=False, "
+    "restart=None, after_error='stop')",
     "fan_out": "(source, devices, *, mode='round_robin', drop_last=False, **options)",
     "to_host": "(batch)",
     "synchronize": "(device=None)",
@@ -88,23 +90,47 @@ def test_the_signatures_are_pinned_and_documented(name):
     assert {member: signature_of(getattr(value, member)) for member in members} == API[name]
 
 
-LAYERS = ["_torch_private", "_batch", "_device", "_runtime"]  # then the top-level modules
+def test_public_names_report_the_package_as_their_module():
+    assert {getattr(aprefetch, name).__module__ for name in API} == {"aprefetch"}
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_from_those_below(layer):
-    package = ROOT / "aprefetch"
-    files = [*(package / layer).glob("*.py"), *package.glob(f"{layer}.py")]
-    assert files
-    for file in files:
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == len(
-                file.relative_to(package).parts
-            ):
-                assert (node.module or "").split(".")[0] in LAYERS[: LAYERS.index(layer)], file
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert "aprefetch" not in ast.unparse(node), file
-        assert layer != "_runtime" or "torch.cuda" not in file.read_text(), file
+PACKAGE = ROOT / "aprefetch"
+LAYERS = """_torch_private _errors _checks _sync _batch _transport _device _sources _observe
+_pipeline _loader _serving _tune __init__""".split()  # noqa: SIM905
+MODULES = {
+    file.relative_to(PACKAGE).with_suffix("").parts: ast.parse(file.read_text())
+    for file in PACKAGE.rglob("*.py")
+}
+
+
+def imports_of(module):
+    for node in ast.walk(MODULES[module]):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert "aprefetch" not in ast.unparse(node), module
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = (*module[: -node.level], *filter(None, (node.module or "").split(".")))
+            yield from {base, *((*base, alias.name) for alias in node.names)} & MODULES.keys()
+
+
+def test_imports_run_one_way():
+    graph = {module: set(imports_of(module)) for module in MODULES}
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
+    for module, imported in graph.items():
+        assert all(LAYERS.index(other[0]) <= LAYERS.index(module[0]) for other in imported), module
+
+
+def test_only_the_device_layer_moves_batches_with_cuda():
+    for layer in ("_sync", "_sources", "_pipeline", "_loader", "_serving"):
+        assert not [f for f in (PACKAGE / layer).glob("*.py") if "torch.cuda" in f.read_text()]
+
+
+def test_every_module_and_class_has_a_docstring():
+    assert not [
+        (module, getattr(node, "name", ""))
+        for module, tree in MODULES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Module | ast.ClassDef) and not ast.get_docstring(node)
+    ]
 
 
 def test_private_modules_of_torch_are_used_in_one_place():

@@ -6,6 +6,7 @@ import json
 
 import pytest
 import torch
+from torch.distributed.checkpoint.stateful import Stateful
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -42,6 +43,24 @@ class Rewinds:
 class RewindsOnSetEpoch(Rewinds):
     def set_epoch(self, epoch):
         self.state = {"epoch": epoch, "next": [0]}
+
+
+class StartsNextEpoch(Rewinds):
+    """Loaded with a finished epoch, it goes straight on with the next, as litdata's does."""
+
+    set_epoch = None
+
+    def __iter__(self):
+        if self.state["next"][0] == LENGTH:
+            self.state = {"epoch": self.state["epoch"] + 1, "next": [0]}
+        while (number := self.state["next"][0]) < LENGTH:
+            self.state["next"][0] += 1
+            yield torch.tensor(100 * self.state["epoch"] + number).numpy()
+
+
+class SizedStartsNextEpoch(StartsNextEpoch):
+    def __len__(self):
+        return LENGTH
 
 
 def stateful_loader(workers, shuffled_by="sampler"):
@@ -82,6 +101,8 @@ def history(batches, states=None):
     [
         Rewinds,
         RewindsOnSetEpoch,
+        StartsNextEpoch,
+        SizedStartsNextEpoch,
         lambda: stateful_loader(0),
         lambda: stateful_loader(0, "loader"),
         lambda: stateful_loader(2),
@@ -144,10 +165,15 @@ async def test_an_async_source_resumes():
         assert await collect(resumed) == rest
 
 
-def test_a_state_before_any_pass_starts_no_workers():
-    loader = stateful_loader(2)
-    stream(loader, "cpu", checkpoint=True).state_dict()
-    assert loader._iterator is None
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_before_the_first_batch_restores_the_shuffle(workers):
+    def new():
+        loader = StatefulDataLoader(range(32), batch_size=16, shuffle=True, num_workers=workers)
+        return stream(loader, "cpu", checkpoint=True)
+
+    first, second = new(), new()
+    second.load_state_dict(first.state_dict())
+    assert torch.equal(torch.cat(list(first)), torch.cat(list(second)))
 
 
 def test_the_state_that_was_loaded_last_wins():
@@ -159,8 +185,9 @@ def test_the_state_that_was_loaded_last_wins():
     assert len(list(batches)) == LENGTH
 
 
-def test_every_released_format_loads():
-    state = json.loads((ROOT / "tests/fixtures/state-v1.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_released_format_loads(version):
+    state = json.loads((ROOT / f"tests/fixtures/state-v{version}.json").read_text())
     batches = stream(Rewinds(), "cpu", checkpoint=True)
     batches.load_state_dict(state)
     assert history(batches) == [(1, 103), (1, 104)] + [(2, 200 + n) for n in range(5)]
@@ -169,7 +196,7 @@ def test_every_released_format_loads():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"epoch": -1}, "epoch"),
         ({"epoch": "1"}, "epoch"),
         ({"at": "somewhere"}, "'at'"),
@@ -193,6 +220,17 @@ def test_a_wrong_state_is_refused_before_anything_changes(change, message):
 def test_state_needs_checkpoint():
     with pytest.raises(RuntimeError, match="checkpoint=True"):
         stream(Rewinds(), "cpu").state_dict()
+    assert not hasattr(stream(Rewinds(), "cpu"), "state_dict")
+    assert not isinstance(stream(Rewinds(), "cpu"), Stateful)
+    assert isinstance(stream(Rewinds(), "cpu", checkpoint=True), Stateful)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_batch_whose_transform_failed_does_not_count_as_delivered(device):
+    batches = stream(Rewinds(), device, checkpoint=True, transform=lambda n: 1 // (2 - n))
+    with pytest.raises(ZeroDivisionError):
+        list(batches)
+    assert batches.state_dict()["source"]["next"] == [2]
 
 
 def test_epochs_sets_the_epoch_wherever_it_can():

@@ -244,13 +244,14 @@ def test_persistent_workers_stay_the_loaders_own():
     assert set(multiprocessing.active_children()) == workers
 
 
-def test_two_live_streams_cannot_share_persistent_workers():
+def test_a_newer_stream_takes_over_persistent_workers():
     loader = numbers(30, workers=1, persistent_workers=True)
     first = iter(stream(loader, "cpu"))
-    next(first)
-    with pytest.raises(RuntimeError, match="steal each other's batches"):
-        next(iter(stream(loader, "cpu")))
-    assert values(first) == list(range(1, 30))
+    seen = [next(first)]
+    assert values(stream(loader, "cpu")) == list(range(30))
+    with pytest.raises(RuntimeError, match="a newer stream has taken over"):
+        seen.extend(first)
+    assert values(seen) == list(range(len(seen)))
 
 
 def test_two_live_streams_may_share_any_other_loader():
@@ -294,7 +295,7 @@ def test_an_iterator_collected_inside_the_lock_does_not_deadlock():
     batches = stream(numbers(99), "cpu")
     iterator = iter(batches)
     next(iterator)
-    with batches._keeper.feed.lock:
+    with batches._pipeline._lock:
         del iterator
     wait_until_clean()
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import aprefetch
 from aprefetch import fan_out
-from aprefetch._runtime import cursor
+from aprefetch._pipeline import cursor
 
 from .batches import assert_same
 from .helpers import PATIENCE, Counted, Gated, arange, collect, next_despite_stalls, turns, values

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from aprefetch import Batcher, Channel, _batcher, stream, to_host
+from aprefetch import Batcher, Channel, stream, to_host
+from aprefetch._serving import batcher as _batcher
 
 
 class OnMps(torch.Tensor):

@@ -10,7 +10,7 @@ from hypothesis import given
 from torch.utils.data import DataLoader
 
 from aprefetch import packed, stream
-from aprefetch._batch.wire import Envelope
+from aprefetch._transport.wire import Envelope
 
 from .batches import EVERY_KIND, Pair, assert_same, random_batches
 

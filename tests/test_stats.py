@@ -9,9 +9,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import aprefetch
-from aprefetch import _trace, fan_out, stream
-from aprefetch._advice import Evidence, advise
-from aprefetch._runtime.options import Options
+from aprefetch import fan_out, stream
+from aprefetch._observe import trace as _trace
+from aprefetch._observe.advice import Evidence, advise
+from aprefetch._pipeline.options import Options
 
 from .helpers import Counted, Gated, next_despite_stalls, numbers
 

@@ -248,7 +248,8 @@ async def test_an_error_is_raised_in_its_place_and_finishes_the_iterator(kind, w
     assert caught.value is source.error
     assert traceback.extract_tb(caught.tb)[-1].name == "fail_in"
     assert seen == ([] if where == "iter" else [0, 1])
-    assert await collect(iterator) == []
+    with pytest.warns(RuntimeWarning, match="after_error"):
+        assert await collect(iterator) == []
 
 
 @pytest.mark.parametrize("where", ["iter", "next", "transform"])
@@ -287,7 +288,8 @@ def test_a_transform_that_fails_on_the_consumers_thread_finishes_the_iterator():
     assert next(iterator) == 1
     with pytest.raises(ZeroDivisionError):
         next(iterator)
-    assert list(iterator) == []
+    with pytest.warns(RuntimeWarning, match="after_error"):
+        assert list(iterator) == []
 
 
 def _generator_function():

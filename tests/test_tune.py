@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from aprefetch import tune
-from aprefetch._tune.machine import usable_cores
+from aprefetch._observe.machine import usable_cores
 from aprefetch._tune.search import _Search
 from aprefetch._tune.settings import Settings
 from aprefetch._tune.trial import Trial

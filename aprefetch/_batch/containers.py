@@ -19,6 +19,8 @@ _NEVER_OPENED = (type, ModuleType, torch.nn.Module, torch.Size, np.ndarray)
 
 
 class Opened(NamedTuple):
+    """A container's children, and what makes another like it."""
+
     make: Make
     keys: Sequence[Any] | None  # None where children are known by position alone
     children: Sequence[Any]

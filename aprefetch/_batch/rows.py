@@ -67,6 +67,8 @@ def unbatch(flat: Flat, rows: int) -> list[Any]:
 
 
 class _Cutter:
+    """Walks a batch once, and builds one like it for each pick of rows."""
+
     def __init__(
         self,
         flat: Flat,

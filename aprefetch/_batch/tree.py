@@ -51,6 +51,8 @@ class Node:
 
 
 class _ObjectNode(Node):
+    """Any container but a plain list, tuple or dict."""
+
     __slots__ = ("by_attribute", "moves_itself")
 
 
@@ -58,6 +60,8 @@ Spec: TypeAlias = int | Opaque | Node  # an int is an index into `Flat.leaves`
 
 
 class _TooDeep(Exception):
+    """Collects the path as it unwinds."""
+
     def __init__(self) -> None:
         self.trail: list[tuple[int, str]] = []  # innermost first: a container's id, the step taken
 

@@ -1,10 +1,11 @@
 """Move batches to a GPU: pinned staging, packed copies, rotating streams."""
 
+import contextlib
 import itertools
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from .._batch.tensors import (
 )
 from .._batch.tree import Flat
 from .forks import protect_memory
-from .mover import ForeignMover, Mover
+from .mover import ForeignMover, Mover, ThreadSetup
 from .ordering import Fence, Handover, made_current, one_per_storage, record
 
 # The allocator pools memory per stream, so new streams for each pass would strand the old pools.
@@ -105,6 +106,8 @@ class _Moving(threading.local):
 
 
 class CudaMover(Mover):
+    """Moves batches to one GPU, on copy streams in rotation."""
+
     def __init__(self, device: torch.device, copy_streams: int, pin: bool) -> None:
         super().__init__(device)
         self.slots = copy_streams + 2
@@ -113,14 +116,17 @@ class CudaMover(Mover):
         self._turns = itertools.cycle(range(copy_streams))
         self._moving = _Moving()
 
-    def thread_setup(self) -> Callable[[], None]:
-        stream = torch.cuda.current_stream(self.device)
+    def thread_setup(self) -> ThreadSetup:
+        return ThreadSetup(self.device.index, torch.cuda.current_stream(self.device))
 
-        def set_up() -> None:
-            torch.cuda.set_device(self.device)  # a new thread would give GPU 0 a context
-            torch.cuda.set_stream(stream)
-
-        return set_up
+    @contextlib.contextmanager
+    def settings_restored(self) -> Iterator[None]:
+        with torch.cuda.device(self.device):
+            stream = torch.cuda.current_stream()
+            try:
+                yield
+            finally:
+                torch.cuda.set_stream(stream)
 
     def stage(self, batch: Any, flat: Flat, snapshot: bool, shared: bool) -> Staged:
         return Staged(flat, snapshot, shared, self._pin)

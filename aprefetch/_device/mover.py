@@ -1,9 +1,10 @@
 """The steps that take a batch to a device, and their plain form for anything but CUDA."""
 
+import contextlib
+import threading
 import warnings
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections import deque
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +12,22 @@ from .._batch.reachable import reachable_tensors
 from .._batch.self_moving import rebuild_moved
 from .._batch.tensors import copy_leaf
 from .._batch.tree import Flat
+from .._sync.threads import OurThread
 from .download import Download
 from .ordering import Fence, Handover
+
+
+class ThreadSetup(NamedTuple):
+    """Call this on a new thread, which would otherwise start on GPU 0 and give it a context."""
+
+    gpu: int | None
+    stream: torch.cuda.Stream | None = None
+
+    def __call__(self) -> None:
+        if self.gpu is not None:
+            torch.cuda.set_device(self.gpu)
+        if self.stream is not None:
+            torch.cuda.set_stream(self.stream)
 
 
 class Deferred:
@@ -20,9 +35,12 @@ class Deferred:
 
     def __init__(self, flat: Flat, copy: bool) -> None:
         self._flat = flat.detached() if copy else flat
-        self._uncopied = copy
-        self._leaves = [copy_leaf(t) if copy and not t.is_mps else t for t in flat.leaves]
-        if copy and any(leaf.is_mps for leaf in flat.leaves):
+        self._uncopied = copy and isinstance(threading.current_thread(), OurThread)
+        self._leaves = [
+            copy_leaf(leaf) if copy and not (self._uncopied and leaf.is_mps) else leaf
+            for leaf in flat.leaves
+        ]
+        if self._uncopied and any(leaf.is_mps for leaf in flat.leaves):
             warnings.warn(
                 "the source yields MPS tensors, and MPS is not safe to use from the thread that "
                 "reads ahead, so they are copied only on delivery; yield CPU tensors, or pass "
@@ -48,12 +66,18 @@ class Mover:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.released: deque[Fence] = deque()  # of earlier batches that the device may still use
+        self._in_use: Fence | None = None  # of the last batch, until the next is asked for
 
-    def thread_setup(self) -> Callable[[], None]:
+    def thread_setup(self) -> ThreadSetup:
         """Return what a new thread must call to see the device as this thread does."""
         # User code may say "cuda". GPU 0 is a thread's default, and choosing it makes a context.
         current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        return partial(torch.cuda.set_device, current) if current else lambda: None
+        return ThreadSetup(current or None)
+
+    def settings_restored(self) -> contextlib.AbstractContextManager[None]:
+        """Let a consumer's thread take the transfer thread's steps."""
+        return contextlib.nullcontext()
 
     def stage(self, batch: Any, flat: Flat, snapshot: bool, shared: bool) -> Any:
         """Producer: take all that is needed before the source advances.
@@ -91,6 +115,34 @@ class Mover:
 
     def finish(self) -> None:
         """Transfer thread: wait until nothing is being read from the host."""
+
+    def deliver(self, fence: Fence | Handover) -> None:
+        """Consumer: make a batch safe on the current stream."""
+        fence.accept()
+        if type(fence) is Fence:
+            self._in_use = fence
+
+    def release(self) -> bool:
+        """Consumer: mark the end of its work on the last batch. Return whether there was one."""
+        if (fence := self._in_use) is None:
+            return False
+        fence.release()
+        self.released.append(fence)
+        self._in_use = None
+        return True
+
+    def in_flight(self) -> int:
+        """Count the delivered batches that the device may still be working on."""
+        return len(self.released) + (self._in_use is not None)
+
+    def oldest_released(self) -> Fence | None:
+        with contextlib.suppress(IndexError):
+            return self.released[0]
+        return None
+
+    def retire(self, fence: Fence) -> None:
+        with contextlib.suppress(ValueError, RuntimeError):  # the last pass's thread has done it
+            self.released.remove(fence)
 
 
 class ForeignMover(Mover):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._packed import Packed
+from .._transport.packed import Packed
 from .settings import with_keywords
 from .trial import Trial
 

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from tqdm import tqdm
 
 from .. import _checks
-from .._runtime.sources import is_from_accelerate
-from .machine import free_memory, usable_cores
+from .._observe.machine import free_memory, usable_cores
+from .._sources.traits import is_from_accelerate
 from .result import Tuning
 from .settings import Settings
 from .trial import Measurement, Trial
@@ -56,10 +56,14 @@ def tune(
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
+    """A progress bar with no thread."""
+
     monitor_interval = 0  # tqdm's monitor thread would outlive the call
 
 
 class _Search:
+    """The settings measured so far, and the choice of the next."""
+
     def __init__(
         self, loader: DataLoader[Any], step: Callable[[Any], object] | None, budget: float
     ) -> None:
@@ -90,7 +94,7 @@ class _Search:
         started = perf_counter()
         deadline = min(started + max(self._budget / 3, 2 * self._longest), self._deadline)
         measurement = Measurement(self._loader, settings, self._step)
-        trial = measurement.run(self._budget / _PLANNED_TRIALS, deadline, self._end)
+        trial = measurement.run(self._budget / _PLANNED_TRIALS, deadline)
         self.measured.setdefault(settings, []).append(trial)
         if trial.error is None:
             self._longest = max(self._longest, perf_counter() - started)

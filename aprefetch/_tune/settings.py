@@ -1,15 +1,18 @@
 """The DataLoader settings that are tuned, and copies of a loader that have them."""
 
+import contextlib
 import copy
+import io
 import random
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
-from .._packed import Packed, packed
 from .._torch_private import forget_iterator
+from .._transport.packed import Packed, packed
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
@@ -68,18 +71,37 @@ def with_keywords(loader: DataLoader[Any], keywords: dict[str, Any]) -> DataLoad
     return changed
 
 
-def for_trial(loader: DataLoader[Any], settings: Settings) -> DataLoader[Any]:
+@contextlib.contextmanager
+def for_trial(loader: DataLoader[Any], settings: Settings) -> Iterator[DataLoader[Any]]:
     """Copy a loader so that reading it advances none of the original's state."""
     trial = with_keywords(loader, settings.keywords(loader))
     dataset = loader.dataset
-    if not settings.num_workers:  # workers get copies anyway
-        if isinstance(dataset, IterableDataset):
-            dataset = copy.deepcopy(dataset)
-        elif hasattr(dataset, "__dict__"):
-            dataset = copy.copy(dataset)
-            for name, value in vars(loader.dataset).items():
-                if isinstance(value, _GENERATORS):
-                    vars(dataset)[name] = copy.deepcopy(value)
-    parts = {name: getattr(loader, name) for name in ("sampler", "batch_sampler", "generator")}
-    vars(trial).update(copy.deepcopy(parts, {id(loader.dataset): dataset}), dataset=dataset)
-    return trial
+    with contextlib.ExitStack() as restore:
+        for value in getattr(dataset, "__dict__", {}).values():
+            if isinstance(value, io.IOBase) and not value.closed and value.seekable():
+                restore.callback(value.seek, value.tell())  # forked workers share its offset too
+        if not settings.num_workers:  # workers get copies anyway
+            dataset = _copy_dataset(dataset)
+        parts = {name: getattr(loader, name) for name in ("sampler", "batch_sampler", "generator")}
+        vars(trial).update(copy.deepcopy(parts, {id(loader.dataset): dataset}), dataset=dataset)
+        yield trial
+
+
+def _copy_dataset(dataset: Any) -> Any:
+    """Copy what reading may change. Files, locks and connections cannot be, and are shared."""
+    if not hasattr(dataset, "__dict__"):
+        return copy.deepcopy(dataset) if isinstance(dataset, IterableDataset) else dataset
+    copied = copy.copy(dataset)
+    memo = {id(dataset): copied}
+    for name, value in vars(dataset).items():
+        if isinstance(dataset, IterableDataset) or isinstance(value, _GENERATORS):
+            try:
+                vars(copied)[name] = copy.deepcopy(value, memo)
+            except TypeError:
+                rewinds = isinstance(value, io.IOBase) and value.seekable()
+                if isinstance(value, Iterator) and not rewinds:
+                    raise TypeError(
+                        f"a trial would use up the dataset's `{name}`; make that iterator in "
+                        "__iter__"
+                    ) from None
+    return copied

@@ -3,7 +3,7 @@
 import contextlib
 import multiprocessing
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -11,17 +11,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .._device.download import QueuedWork
-from .._device.resolve import resolve_device
-from .._runtime.cursor import FINISHED, Cursor
-from .._runtime.errors import Stalled
-from .._runtime.feed import Feed
-from .._runtime.options import Options
-from .._runtime.threads import CLOSE_WAIT, join
+from .._errors import Stalled
+from .._observe.machine import memory_of
+from .._pipeline.stream import Stream, stream
 from .._torch_private import WorkerPool, persistent_iterator
-from .machine import memory_of
 from .settings import Settings, for_trial
 
-_LATE = object()
+_LATE, _ENDED = object(), object()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +35,8 @@ class Trial:
 
 @dataclass
 class _Pass:
+    """The times of one pass of a trial."""
+
     started: float = field(default_factory=perf_counter)
     first_arrival: float = 0.0
     steps_ended: list[float] = field(default_factory=list)
@@ -47,7 +45,7 @@ class _Pass:
 
 
 class Measurement:
-    """Runs for about `seconds`, gives up at `deadline`, and has cleaned up by `hard_deadline`."""
+    """Runs for about `seconds`, and gives up at `deadline`."""
 
     def __init__(
         self, loader: DataLoader[Any], settings: Settings, step: Callable[[Any], object] | None
@@ -60,16 +58,16 @@ class Measurement:
         self._passes: list[_Pass] = []
         self._other_children = set(multiprocessing.active_children())
 
-    def run(self, seconds: float, deadline: float, hard_deadline: float) -> Trial:
+    def run(self, seconds: float, deadline: float) -> Trial:
         keywords = self._settings.keywords(self._loader)
         try:
-            loader = for_trial(self._loader, self._settings)
-            feed = Feed(loader, [resolve_device(None)], Options(depth=2, timeout=0.05))
-            try:
-                self._read(feed, seconds, deadline)
-                memory = self._measure_memory(feed, deadline)
-            finally:
-                _clean_up(feed, hard_deadline)
+            with (
+                for_trial(self._loader, self._settings) as loader,
+                _workers_ended(loader),
+                stream(loader, depth=2, timeout=0.05, restart=True) as batches,
+            ):
+                self._read(batches, seconds, deadline)
+                memory = self._measure_memory(batches, deadline)
             rate = self._rate()
         except _StepFailed as failed:
             raise failed.args[0] from None
@@ -87,10 +85,10 @@ class Measurement:
             busy=min(stepping / span, 1.0) if self._step else None,
         )
 
-    def _read(self, feed: Feed, seconds: float, deadline: float) -> None:
+    def _read(self, batches: Stream[Any], seconds: float, deadline: float) -> None:
         started = perf_counter()
         while True:
-            self._read_pass(feed, started + seconds, deadline)
+            self._read_pass(batches, started + seconds, deadline)
             latest = self._passes[-1]
             if not latest.steps_ended:
                 self._passes.pop()
@@ -105,34 +103,34 @@ class Measurement:
             if not (latest.ended and fits):
                 return
 
-    def _read_pass(self, feed: Feed, enough_at: float, deadline: float) -> None:
-        cursor, this = Cursor(feed, [0]), _Pass()
+    def _read_pass(self, batches: Stream[Any], enough_at: float, deadline: float) -> None:
+        iterator, this = iter(batches), _Pass()
         self._passes.append(this)
-        while (batch := _next_batch(cursor, deadline)) is not _LATE:
-            if batch is FINISHED:
+        while (batch := _next_batch(iterator, deadline)) is not _LATE:
+            if batch is _ENDED:
                 this.ended = perf_counter()
                 return
             this.first_arrival = this.first_arrival or perf_counter()
-            self._take_step(batch, feed, this)
+            self._take_step(batch, batches, this)
             rounds, rest = divmod(len(this.steps_ended), self._round)
             if rounds >= 3 and not rest and perf_counter() >= enough_at:
                 return
 
-    def _take_step(self, batch: Any, feed: Feed, this: _Pass) -> None:
+    def _take_step(self, batch: Any, batches: Stream[Any], this: _Pass) -> None:
         began = perf_counter()
         if self._step is not None:
             try:
                 self._step(batch)
             except Exception as error:
                 raise _StepFailed(error) from None
-            QueuedWork({feed.ports[0].mover.device}).wait()
+            QueuedWork({batches.device}).wait()
         this.steps_ended.append(perf_counter())
         this.stepping += this.steps_ended[-1] - began
 
-    def _measure_memory(self, feed: Feed, deadline: float) -> int | None:
+    def _measure_memory(self, batches: Stream[Any], deadline: float) -> int | None:
         # Only after the timing: workers would run ahead meanwhile, and seem faster than they are.
         if self._passes[-1].ended and not self._settings.persistent_workers:
-            _next_batch(Cursor(feed, [0]), deadline)  # the workers went with the epoch
+            _next_batch(iter(batches), deadline)  # the workers went with the epoch
         workers = set(multiprocessing.active_children()) - self._other_children
         return memory_of([os.getpid(), *(worker.pid for worker in workers)])
 
@@ -154,10 +152,10 @@ class Measurement:
         return steady
 
 
-def _next_batch(cursor: Cursor, deadline: float) -> Any:
+def _next_batch(iterator: Iterator[Any], deadline: float) -> Any:
     while perf_counter() < deadline:
         with contextlib.suppress(Stalled):
-            return cursor.next()
+            return next(iterator, _ENDED)
     return _LATE
 
 
@@ -165,8 +163,11 @@ class _StepFailed(Exception):
     """The fault is in the user's step, so no other setting would fare better."""
 
 
-def _clean_up(feed: Feed, deadline: float) -> None:
-    join(feed.close(), min(max(deadline - perf_counter(), 0.0), CLOSE_WAIT))
-    if (pool := WorkerPool.behind(persistent_iterator(feed.source))) is not None:
-        pool.kill(reading=lambda: False)
-        pool.shut_down(feed.source)
+@contextlib.contextmanager
+def _workers_ended(loader: DataLoader[Any]) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if (pool := WorkerPool.behind(persistent_iterator(loader))) is not None:
+            pool.kill(reading=lambda: False)
+            pool.shut_down(loader)

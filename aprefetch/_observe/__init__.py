@@ -1,0 +1,1 @@
+"""Time the stages, and explain the timings."""

@@ -1,0 +1,109 @@
+"""Name the next step, from what was measured and from the loader's settings."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from .._sources.ours import Pushed
+from .._transport.packed import Packed
+from .machine import usable_cores
+
+
+class Settings(Protocol):
+    """The options of a stream that advice may name."""
+
+    @property
+    def depth(self) -> int: ...
+    @property
+    def max_bytes(self) -> int | None: ...
+    @property
+    def pin(self) -> bool: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What a pass has shown."""
+
+    bottleneck: str
+    batches: int
+    start_up: float  # the share of the pass that went on the first batch
+    held_up: bool  # by another member of the fan
+    fetching: float  # the share of the steady time that the producer spent in the source
+    transform_dominates: bool
+    peak_bytes: int
+    small_tensors: int  # per batch
+    float_bytes: int  # per batch
+
+
+def advise(evidence: Evidence, source: Any, options: Settings) -> str:
+    if evidence.batches < 2:
+        return "Too few batches have been delivered to tell."
+    loader = source if isinstance(source, DataLoader) else None
+    if evidence.bottleneck == "source":
+        steps = _for_source(evidence, source, options)
+    elif evidence.bottleneck == "transfer":
+        steps = _for_transfer(evidence, options)
+    elif evidence.held_up:
+        steps = ["A slower member of the fan holds this one up; mode='first_free' would not."]
+    elif loader is not None and loader.num_workers > max(usable_cores(), 2):
+        steps = [
+            "Batches are ready in time. Unless the dataset waits on I/O, try fewer than "
+            f"{loader.num_workers} workers: they share {usable_cores()} cores with the step."
+        ]
+    else:
+        steps = []
+    restarts_workers = loader is not None and loader.num_workers and not loader.persistent_workers
+    if restarts_workers and evidence.start_up > 0.2:
+        steps.insert(
+            0 if evidence.start_up > 0.5 else len(steps),
+            f"Starting up took {evidence.start_up:.0%} of the pass: set persistent_workers=True.",
+        )
+    return " ".join(steps) or "Batches are ready in time: nothing is to be gained from the loader."
+
+
+def _for_source(evidence: Evidence, source: Any, options: Settings) -> list[str]:
+    if isinstance(source, Pushed):
+        return ["The channel's producers are too slow: add more of them."]
+    if options.depth == 0:
+        return ["With depth=0 nothing is read ahead: raise depth, if the run allows it."]
+    if evidence.fetching < 0.8:  # the producer had time to spare, but no room to use it
+        if options.max_bytes is not None and evidence.peak_bytes >= options.max_bytes:
+            return [f"Read-ahead stops at max_bytes={options.max_bytes}: raise it."]
+        return [
+            f"The source is bursty but fast enough on average: raise depth from {options.depth}."
+        ]
+    if not isinstance(source, DataLoader):
+        return ["The source is too slow: read it through a DataLoader with workers."]
+
+    steps = []
+    workers, cores = source.num_workers, usable_cores()
+    if workers and evidence.small_tensors >= 4 and not isinstance(source.collate_fn, Packed):
+        steps.append(
+            f"Each batch has {evidence.small_tensors} small tensors, and each crosses from the "
+            "worker alone: use collate_fn=aprefetch.packed()."
+        )
+    if workers < cores:
+        steps.append(f"Use more workers: num_workers is {workers}, with {cores} cores to use.")
+    else:
+        steps.append(
+            f"{workers} workers already share {cores} cores: more workers help only if the dataset "
+            "waits on I/O, and otherwise it needs fewer workers or cheaper samples."
+        )
+    if isinstance(source.dataset, IterableDataset):
+        return [*steps, "An IterableDataset must shard itself by worker, or its data repeats."]
+    return [*steps, "aprefetch.tune(loader) measures the choices."]
+
+
+def _for_transfer(evidence: Evidence, options: Settings) -> list[str]:
+    if evidence.transform_dominates:
+        return ["The transform is the slowest stage: make it cheaper, or move it to the workers."]
+    steps = []
+    if not options.pin:
+        steps.append("Copies from pageable memory are slow: use pin=True.")
+    if evidence.float_bytes >= 2**16:
+        steps.append("Copies dominate: send images as uint8, with transform=aprefetch.Normalize().")
+    return steps or [
+        "Copies dominate: use smaller dtypes, keep_on_host for parts that the device does not "
+        "need, and snapshot=False if the source never reuses a buffer."
+    ]

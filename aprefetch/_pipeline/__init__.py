@@ -1,0 +1,1 @@
+"""Passes, lanes, routing, the producer and the transfer; `stream` and `fan_out` on top."""

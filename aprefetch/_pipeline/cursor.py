@@ -1,0 +1,327 @@
+"""The consumer's side of a pass: wait for the next batch, or for the next round of them.
+
+A wait has three parts. `_request` says that a batch is wanted, and may start the pass. `is_ready`
+only looks. `_take` runs in the same step that returns the batch, so a wait that is cancelled or
+times out has taken nothing.
+"""
+
+import asyncio
+import warnings
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any, Final, Literal
+from weakref import ref
+
+import anyio
+
+from .._errors import Stalled
+from .._sources.reader import END
+from .._sync.waiting import Condition, running_loop, sleep, sleep_async
+from .drivers import InlineDriver
+from .lane import EXPECTED, FINISHED, OPEN, Lane, Parcel
+from .pipeline import Pipeline
+from .transfer import move_on_delivery
+
+_NOT_YET: Final = object()
+ABSENCE_WARNING = 10.0  # seconds
+
+
+class Cursor:
+    """Gives one member's batches, and then `END`."""
+
+    def __init__(
+        self, pipeline: Pipeline, members: Sequence[int], holder: object, *, inline: bool = False
+    ) -> None:
+        self.pipeline = pipeline
+        self._members = members
+        self._holder = ref(holder, lambda _: None)  # with a callback, it is one of its own
+        self._inline = inline
+        self._started = self._steady = False  # steady: a ready batch needs no more than taking
+        self._warn_at: float | None = None
+        joined = pipeline.next_pass(members, self._holder)
+        self._outcome: Literal["ended", "failed"] | None = None if joined else "ended"
+        self._pass = joined or pipeline.latest
+        self._lanes = [self._pass.lanes[member] for member in members]
+        self._lane = self._lanes[0]
+
+    def open(self) -> None:
+        """Call `iter()` on the source now, as an inline pass does."""
+        self._request()
+        producer = self._pass.producer if self._started else None
+        if producer and isinstance(producer.driver, InlineDriver) and not producer.opened:
+            producer.driver.step()
+            if producer.error is not None:
+                self._take()
+
+    def leave(self) -> None:
+        if self._lane.holder is self._holder:
+            self._pass.leave(self._lanes)
+
+    def next(self) -> Any:
+        lane = self._lane
+        if self._steady and lane.state is OPEN:
+            lane.release()
+            if (parcel := lane.take()) is not None:
+                return self._deliver(parcel)
+        wait = _Wait(self)
+        try:
+            while True:
+                self._request()
+                if self.is_ready():
+                    wait.end()
+                    if (batch := self._take()) is not _NOT_YET:
+                        return batch
+                elif self._started and type(driver := self._pass.producer.driver) is InlineDriver:
+                    wait.deadline()
+                    driver.step()
+                else:
+                    sleep(self._conditions(), self.is_ready, wait.deadline())
+        finally:
+            wait.end()
+
+    async def next_async(self) -> Any:
+        """Like `next`. Other tasks always get a turn, and get it before anything is taken."""
+        lane = self._lane
+        if self._steady and lane.queue.ready:
+            lane.release()
+            await asyncio.sleep(0)
+            if lane.state is OPEN and (parcel := lane.take()) is not None:
+                return self._deliver(parcel)
+        running_loop()
+        wait = _Wait(self)
+        try:
+            while True:
+                self._request()
+                if self.is_ready():
+                    await asyncio.sleep(0)
+                else:
+                    await sleep_async(self._conditions(), self.is_ready, wait.deadline())
+                if self.is_ready():
+                    wait.end()
+                    if (batch := self._take()) is not _NOT_YET:
+                        return batch
+        finally:
+            wait.end()
+
+    def is_ready(self) -> bool:
+        """Tell whether there is anything to do but wait."""
+        if self._is_out():
+            return True
+        if not self._started:
+            return not self.pipeline.barrier.stragglers(self._pass)
+        return self._has_news()
+
+    def _has_news(self) -> bool:
+        return bool(self._lane.queue.ready) or self._is_drained(self._lane)
+
+    def _is_drained(self, lane: Lane) -> bool:
+        """Tell whether a lane has ended, or else has to be asked again."""
+        ended = self._pass.producer.ended  # read first: no batch is added after it
+        return not lane.queue.held() and (ended or not lane.is_starved())
+
+    def _is_out(self) -> bool:
+        lane = self._lane
+        return bool(self._outcome) or lane.holder is not self._holder or not lane.is_attended()
+
+    def _conditions(self) -> list[Condition]:
+        if not self._started:
+            return [self.pipeline.barrier.changed]
+        return [lane.queue.arrival for lane in self._lanes]
+
+    def _request(self) -> None:
+        if self._is_out():
+            return
+        if not self._started:
+            for lane in self._lanes:
+                lane.open()
+            if not self.pipeline.start(self._pass, inline=self._inline):
+                return
+            if self.pipeline.options.transform is not None:  # it may read what was just computed
+                for lane in self._lanes:
+                    lane.mover.catch_up()
+            self._started = True
+        for lane in self._lanes:
+            lane.release()
+            lane.ask()
+
+    def _take(self) -> Any:
+        if self._is_out():
+            return self._after_the_end()
+        if not self._started:
+            return _NOT_YET
+        if not self._steady and any(lane.queue.ready for lane in self._lanes):
+            self._before_first_batch()
+        return self._take_ready()
+
+    def _before_first_batch(self) -> None:
+        if self._pass.resumed and not self._inline and not self._lane.taken:
+            self.pipeline.source.warn_of_going_on()
+        self._steady = len(self._lanes) == 1 and type(self) is Cursor
+
+    def _take_ready(self) -> Any:
+        parcel = self._lane.take()
+        return self._end() if parcel is None else self._deliver(parcel)
+
+    def _deliver(self, parcel: Parcel) -> Any:
+        lane = self._lane
+        try:
+            if parcel.late:
+                move_on_delivery(parcel, lane, self.pipeline.options)
+            if parcel.error is None:
+                return lane.deliver(parcel)
+        except BaseException:  # from a signal handler
+            lane.put_back(parcel)
+            raise
+        raise self._error_of([(lane, parcel)])
+
+    def _error_of(self, parcels: list[tuple[Lane, Parcel]]) -> BaseException:
+        """Give up a round in which some parcel is an error, and return that error."""
+        error, fatal = next((p.error, p.fatal) for _, p in parcels if p.error is not None)
+        if fatal:
+            self._steady, self._outcome = False, "failed"
+        for lane, parcel in parcels:
+            lane.drop(parcel) if fatal else lane.skip(parcel)
+        if fatal:
+            self._pass.leave(self._lanes)
+        return error
+
+    def _end(self) -> Any:
+        """End the pass, if the source has and nothing is left."""
+        producer = self._pass.producer
+        if not producer.ended or any(lane.queue.held() for lane in self._lanes) or self._is_out():
+            return _NOT_YET
+        if self._pass.only_the_end_was_kept() or producer is not self._pass.producer:
+            self._started = False
+            self.pipeline.read_afresh(self._pass)
+            return _NOT_YET
+        errors = [producer.error]
+        self._steady, self._outcome = False, "ended" if errors[0] is None else "failed"
+        self._pass.leave(self._lanes, FINISHED)
+        if errors[0] is None:
+            return END
+        raise errors.pop()  # type: ignore[misc]  # a local would make a cycle with the traceback
+
+    def _after_the_end(self) -> Any:
+        self.leave()
+        if self._outcome == "failed":
+            self._outcome = "ended"
+            warnings.warn(
+                "an error ended this pass, so its remaining batches will not come; to go on after "
+                "errors, as a DataLoader's iterator does, pass after_error='continue'",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        if self._outcome or self._lane.overtaken:
+            return END
+        raise anyio.ClosedResourceError(
+            "this pass is over: it was closed, a newer pass replaced it, or the process forked"
+        )
+
+    def _watch_for_absentee(self, now: float) -> float:
+        """Warn of a member that never started and holds this one up; return when to look again."""
+        if self._warn_at is None:
+            self._warn_at = now + ABSENCE_WARNING
+        elif now >= self._warn_at:
+            absentee = self._absentee()
+            self._warn_at = now + ABSENCE_WARNING if absentee is None else float("inf")
+            if absentee is not None:
+                warnings.warn(
+                    f"fan[{self._members[0]}] has waited {ABSENCE_WARNING:g} s for fan[{absentee}] "
+                    f"({self.pipeline.movers[absentee].device}), which never started; iterate all "
+                    "members at once, or use lockstep() or mode='first_free'",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        return self._warn_at
+
+    def _absentee(self) -> int | None:
+        if not self._started:
+            behind = self.pipeline.barrier.stragglers(self._pass)
+            return next((member for member, has_started in behind if not has_started), None)
+        producer, lanes = self._pass.producer, self._pass.lanes
+        full = None if producer.ended else producer.router.full_lane(lanes)
+        return lanes.index(full) if full is not None and full.state is EXPECTED else None
+
+
+class RoundCursor(Cursor):
+    """Gives a tuple with one batch per member, all of one round."""
+
+    def _has_news(self) -> bool:
+        heads = [lane.head() for lane in self._lanes]
+        if self._out_of_round(heads):
+            return True
+        ended = self._pass.producer.ended
+        lacking = [self._is_drained(lane) for lane in self._lanes if not lane.queue.ready]
+        return all(lacking) if ended else any(lacking) or not lacking
+
+    def _out_of_round(self, heads: list[Parcel | None]) -> list[Lane]:
+        """Return the lanes headed by a fetch's error, or by a round that some lane has not got.
+
+        Members that left an earlier pass at different points have kept different rounds.
+        """
+        pairs = list(zip(self._lanes, heads, strict=True))
+        if errors := [lane for lane, head in pairs if head is not None and head.round is None]:
+            return errors[:1]
+        if self.pipeline.options.mode == "first_free":
+            return []
+        due = max(head.round or 0 if head else lane.queue.round_gone + 1 for lane, head in pairs)
+        return [lane for lane, head in pairs if head is not None and (head.round or 0) < due]
+
+    def _take_ready(self) -> Any:
+        ended = self._pass.producer.ended
+        heads = [lane.head() for lane in self._lanes]
+        if strays := self._out_of_round(heads):
+            for lane, parcel in self._take_from(strays):
+                if parcel.round is None:
+                    raise self._error_of([(lane, parcel)])
+                lane.skip(parcel)
+            return _NOT_YET
+        lacking = [lane for lane, head in zip(self._lanes, heads, strict=True) if head is None]
+        if len(lacking) == len(heads):
+            return self._end()
+        if lacking and (not ended or any(lane.queue.held() for lane in lacking)):
+            return _NOT_YET
+        taken = self._take_from([lane for lane in self._lanes if lane not in lacking])
+        for lane, parcel in taken:
+            if parcel.late:
+                move_on_delivery(parcel, lane, self.pipeline.options)
+        if any(parcel.error is not None for _, parcel in taken):
+            raise self._error_of(taken)
+        batches = {lane: lane.deliver(parcel) for lane, parcel in taken}
+        return tuple(map(batches.get, self._lanes))
+
+    def _take_from(self, lanes: list[Lane]) -> list[tuple[Lane, Parcel]]:
+        return [(lane, parcel) for lane in lanes if (parcel := lane.take()) is not None]
+
+
+class _Wait:
+    """One wait: its deadline, and the time that it takes."""
+
+    __slots__ = ("_cursor", "_since", "_timed")
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self._since: float | None = None
+        self._timed: list[Lane] = []
+
+    def deadline(self) -> float | None:
+        """Count the time from now on, and return when to wake. Raise if the timeout has passed."""
+        cursor = self._cursor
+        if cursor._started and not self._timed:
+            self._timed = list(cursor._lanes)
+            for lane in self._timed:
+                lane.meter.begin_wait(self)
+        timeout, is_fan = cursor.pipeline.options.timeout, len(cursor.pipeline.movers) > 1
+        if timeout is None and not is_fan:
+            return None
+        now = perf_counter()
+        if self._since is None:
+            self._since, cursor._warn_at = now, cursor._warn_at if timeout else None
+        elif timeout is not None and now >= self._since + timeout:
+            raise Stalled(f"no batch came within {timeout} s; the pass is still open")
+        deadlines = [cursor._watch_for_absentee(now)] if is_fan else []
+        return min(deadlines if timeout is None else [*deadlines, self._since + timeout])
+
+    def end(self) -> None:
+        while self._timed:
+            self._timed.pop().meter.end_wait(self)

@@ -1,0 +1,48 @@
+"""The saved form of a stream's position. Every released version of it must keep loading."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from .._sources.position import Phase, Position
+
+VERSION = 2
+_KEYS = {
+    1: ("version", "epoch", "at", "source"),
+    2: ("version", "epoch", "at", "source", "batch"),
+}
+
+
+def encode(position: Position) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "epoch": position.epoch,
+        "at": position.at,
+        "source": copy.deepcopy(position.state),
+        "batch": position.batch,
+    }
+
+
+def decode(state: Any) -> Position:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be a dict from state_dict(), not a {type(state).__name__}")
+    version = state.get("version", VERSION)
+    if type(version) is not int or version not in _KEYS:
+        raise ValueError(
+            f"the state has version {version!r}, and this aprefetch reads up to version "
+            f"{VERSION}; a newer release may have saved it"
+        )
+    if set(state) != set(_KEYS[version]):
+        raise ValueError(
+            f"the state has the keys {list(state)}, not version {version}'s {list(_KEYS[version])}"
+            "; it must come from the stream's state_dict(), not the source's"
+        )
+    state = {"batch": 0} | dict(state)  # version 1 did not count
+    for key in ("epoch", "batch"):
+        if type(state[key]) is not int or state[key] < 0:
+            raise ValueError(f"the state's {key} must be a whole number, not {state[key]!r}")
+    if (at := state["at"]) not in get_args(Phase):
+        raise ValueError(f"the state's 'at' must be one of {get_args(Phase)}, not {at!r}")
+    if at != "start" and state["source"] is None:
+        raise ValueError("the state is from inside or after a pass, but its 'source' is None")
+    return Position(state["epoch"], at, copy.deepcopy(state["source"]), state["batch"], loaded=True)

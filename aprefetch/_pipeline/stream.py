@@ -1,0 +1,137 @@
+"""`stream`: a fan-out to one device."""
+
+from collections.abc import AsyncIterable, Callable, Collection, Iterable
+from typing import Any, Generic, TypeVar, Unpack, overload
+
+import torch
+
+from .._device.resolve import DeviceLike, resolve_device
+from .._observe.stats import Stats, summarize
+from .._sources.adapt import adapt
+from .._sources.ours import Prefetched
+from .._sources.source import Source
+from .cursor import Cursor
+from .handle import Handle, WithoutState
+from .iterators import AsyncBatchIterator, BatchIterator, sync_iterator
+from .options import AfterError, Options, StreamKeywords
+from .pipeline import Lifetime, Pipeline
+
+T = TypeVar("T")
+U = TypeVar("U")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Stream(Handle, Prefetched, Generic[T_co]):
+    """Batches, prefetched onto a device. Each `async for`, or plain `for`, is one pass."""
+
+    def __init__(self, lifetime: Lifetime, member: int = 0) -> None:
+        super().__init__(lifetime)
+        self._member = member
+
+    @property
+    def device(self) -> torch.device:
+        """Where the batches are delivered."""
+        return self._pipeline.movers[self._member].device
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __bool__(self) -> bool:
+        return True  # or `if stream:` would ask for a length that the source may not have
+
+    def __iter__(self) -> BatchIterator[T_co]:
+        return sync_iterator(self._lifetime, [self._member])
+
+    def __aiter__(self) -> AsyncBatchIterator[T_co]:
+        return AsyncBatchIterator(self._lifetime, [self._member], Cursor)
+
+    def __repr__(self) -> str:
+        return f"<aprefetch.Stream of {type(self.source).__name__} to {self.device}>"
+
+    def stats(self) -> Stats:
+        """Say how the current or last pass has gone, and what would make it faster."""
+        pipeline = self._pipeline
+        lane = pipeline.latest.lanes[self._member]
+        doomed = lane.queue.held() if lane.is_dropping() else 0
+        in_fan = len(pipeline.movers) > 1
+        return summarize(lane.meter, self.source, pipeline.options, in_fan=in_fan, doomed=doomed)
+
+    def _inner_source(self) -> Source:
+        return self._pipeline.source
+
+
+class _StreamWithoutState(WithoutState, Stream[T_co]):
+    """A stream made without `checkpoint=True`."""
+
+
+@overload
+def stream(
+    source: Iterable[T] | AsyncIterable[T],
+    device: DeviceLike = None,
+    *,
+    transform: None = None,
+    **options: Unpack[StreamKeywords],
+) -> Stream[T]: ...
+
+
+@overload
+def stream(
+    source: Iterable[T] | AsyncIterable[T],
+    device: DeviceLike = None,
+    *,
+    transform: Callable[[T], U],
+    **options: Unpack[StreamKeywords],
+) -> Stream[U]: ...
+
+
+def stream(
+    source: Iterable[Any] | AsyncIterable[Any],
+    device: DeviceLike = None,
+    *,
+    depth: int = 8,
+    max_bytes: int | None = 512 * 2**20,
+    copy_streams: int = 2,
+    transform: Callable[[Any], Any] | None = None,
+    keep_on_host: Collection[str | int] = (),
+    snapshot: bool | None = None,
+    pin: bool = True,
+    timeout: float | None = None,
+    checkpoint: bool = False,
+    restart: bool | None = None,
+    after_error: AfterError = "stop",
+) -> Stream[Any]:
+    """Read `source` ahead, off the event loop, and deliver its batches on `device`.
+
+    Args:
+        source: A DataLoader, or any other sync or async iterable.
+        device: None is the current CUDA device, else the CPU.
+        depth: Most batches taken from the source and not yet delivered.
+        max_bytes: No fetch starts while undelivered batches hold this many bytes.
+        copy_streams: CUDA streams to rotate over. Two more batches than this may be on the device.
+        transform: Runs on each moved batch, on the transfer thread and copy stream, with grad off.
+        keep_on_host: Top-level keys, field names or positions that stay on the CPU.
+        snapshot: Copy each batch before the source advances. None does unless it is known fresh.
+        pin: False uses no pinned memory.
+        timeout: Seconds to wait for one batch before `Stalled`, after which the pass goes on.
+        checkpoint: Follow the source's state, for `state_dict()`.
+        restart: After an early end, True calls `iter()` again, and False goes on with the batches
+            read ahead. None goes on only if the source is its own iterator.
+        after_error: "continue" goes on after an error of a fetch or the transform.
+    """
+    options = Options(
+        depth=depth,
+        max_bytes=max_bytes,
+        copy_streams=copy_streams,
+        transform=transform,
+        keep_on_host=keep_on_host,
+        snapshot=snapshot,
+        pin=pin,
+        timeout=timeout,
+        checkpoint=checkpoint,
+        restart=restart,
+        after_error=after_error,
+    ).checked()
+    adapter = adapt(source, options.restart)
+    options.check_against(source)
+    kind = Stream if checkpoint else _StreamWithoutState
+    return kind(Lifetime(Pipeline(adapter, [resolve_device(device)], options)))

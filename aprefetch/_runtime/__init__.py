@@ -1,1 +1,0 @@
-"""Queues, producer, transfer stage, shutdown and timings."""

@@ -1,0 +1,1 @@
+"""`Batcher` and `Channel`: sources that others push into."""

@@ -1,0 +1,159 @@
+"""`Batcher`: turn single requests into batches."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Self
+
+import anyio
+from torch.utils.data import default_collate
+
+from .. import _checks
+from .._batch.tree import Flat, form_of
+from .._device.cuda import make_mover
+from .._device.resolve import DeviceLike, resolve_device
+from .._errors import Overloaded
+from .._sync import process
+from .._sync.threads import Jobs, join_async, wait_for_job
+from .._sync.waiting import Condition, running_loop, wait, wait_async
+from .item import Item
+from .requests import Request, RequestQueue
+from .server import Server, fail
+
+
+class Batcher:
+    """Runs `fn` on batches of the samples given to `submit`, inside `async with`.
+
+    Args:
+        fn: Gets a batch on `device`, on its own thread, under `inference_mode`. Row `i` of its
+            result returns to request `i`, on the host.
+        device: None is the current CUDA device, else the CPU.
+        max_size: Most requests in a batch.
+        max_wait: Seconds that a request may wait for others while `fn` is free.
+        max_pending: Most requests waiting for a batch; one more raises `Overloaded`.
+        collate: Makes a batch from a list of samples. The default is `default_collate`.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[Any], Any],
+        device: DeviceLike = None,
+        *,
+        max_size: int = 32,
+        max_wait: float = 0.0,
+        max_pending: int = 1024,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        _checks.sync_function("fn", fn, optional=False)
+        _checks.sync_function("collate", collate)
+        self._fn = fn
+        self._collate = default_collate if collate is None else collate
+        self._max_wait = _checks.seconds("max_wait", max_wait, zero_ok=True)
+        self._max_pending = _checks.whole_number("max_pending", max_pending, 1)
+        self._max_size = min(_checks.whole_number("max_size", max_size, 1), self._max_pending)
+        self._mover = make_mover(resolve_device(device), copy_streams=1, pin=True)
+        self._lock = threading.Lock()
+        # A custom collate may well join samples of different shapes, by padding them.
+        self._pending = RequestQueue(by_form=self._collate is default_collate)
+        self._running: list[Request] = []
+        self._arrival = Condition()
+        self._accepting = False
+        self._jobs = Jobs()
+        process.services.add(self)
+
+    async def __aenter__(self) -> Self:
+        running_loop()
+        if self._accepting or self._jobs.alive():
+            raise RuntimeError("this Batcher is already running")
+        server = Server(self._fn, self._collate, self._mover)
+        with self._lock:
+            if self._mover.device.type == "mps":  # which is not safe to use from two threads
+                self._jobs.adopt("batcher", asyncio.create_task(self._serve_on_loop(server)))
+            else:
+                self._jobs.spawn("batcher", lambda: self._serve(server))
+            self._accepting = True
+        return self
+
+    async def __aexit__(self, exc_type: type[BaseException] | None, *_: object) -> None:
+        with self._lock:
+            self._accepting = False
+            self._arrival.notify()
+        try:
+            if exc_type is None or issubclass(exc_type, Exception):
+                for job in self._jobs.alive():
+                    await wait_for_job(job)
+        finally:
+            self._abort()
+            await join_async(self._jobs.alive())
+
+    async def submit(self, sample: Any) -> Any:
+        """Return this sample's row of the result. Raise `Overloaded` at once if too many wait."""
+        reply = running_loop().create_future()
+        self._check_accepting()  # before any copying: refusals are many just when time is short
+        flat = Flat(sample)
+        request = Request(Item(sample, flat, snapshot=True), form_of(flat.spec, flat.leaves), reply)
+        with self._lock:
+            self._check_accepting()
+            self._pending.add(request)
+            if len(self._pending) in (1, self._max_size):
+                self._arrival.notify()
+        try:
+            return await reply
+        except asyncio.CancelledError:
+            with self._lock:
+                self._pending.remove(request)
+            raise
+        finally:
+            del reply, request  # an error's traceback would otherwise lead back to the error
+
+    def _check_accepting(self) -> None:
+        if not self._accepting:
+            raise anyio.ClosedResourceError(
+                "the Batcher is not running; submit inside `async with`"
+            )
+        if len(self._pending) >= self._max_pending:
+            raise Overloaded(f"{self._max_pending} requests are already waiting (max_pending)")
+
+    def _serve(self, server: Server) -> None:
+        while wait(self._lock, self._blocked, self._take):
+            if self._running:
+                server.answer(self._running)
+            self._running = []
+
+    async def _serve_on_loop(self, server: Server) -> None:
+        while await wait_async(self._lock, self._blocked, self._take):
+            if self._running:
+                server.answer(self._running)
+            self._running = []
+
+    def _blocked(self) -> Condition | None:
+        # A cancelled task has not removed its request until its loop gets round to it.
+        while self._pending and not (oldest := self._pending.oldest()).is_wanted():
+            self._pending.remove(oldest)
+        if not self._accepting or len(self._pending) >= self._max_size:
+            return None
+        if not self._pending:
+            return self._arrival
+        due = self._pending.oldest().since + self._max_wait
+        return None if perf_counter() >= due else self._arrival.until(due)
+
+    def _take(self) -> bool:
+        """Form the next batch. Return False when there will be no more."""
+        if not self._pending:
+            return False
+        self._running = self._pending.take(self._max_size)
+        return True
+
+    def _in_forked_child(self) -> None:
+        self._lock, self._jobs, self._accepting = threading.Lock(), Jobs(), False
+        self._pending, self._running = RequestQueue(by_form=self._collate is default_collate), []
+
+    def _abort(self) -> None:
+        with self._lock:
+            self._accepting = False
+            unanswered = list(self._running)
+            while self._pending:
+                unanswered += self._pending.take(self._max_size)
+            self._arrival.notify()
+        fail(unanswered, anyio.ClosedResourceError("the Batcher was cancelled"), "the Batcher")

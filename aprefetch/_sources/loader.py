@@ -1,0 +1,144 @@
+"""The adapter for PyTorch's DataLoader and its subclasses. PyTorch still runs the workers."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader, default_collate
+
+from .._sync.threads import Jobs
+from .._torch_private import WorkerPool, pending_iterator, persistent_iterator
+from . import turns
+from .position import Position
+from .reader import END, Reader
+from .source import Source
+from .traits import is_stock_loader
+from .workers import Supervisor, WatchedContext, one_start_at_a_time
+
+
+class LoaderSource(Source):
+    """A DataLoader, with or without workers."""
+
+    def __init__(self, loader: DataLoader[Any], restart: bool | None) -> None:
+        super().__init__(loader, restart)
+        if is_stock_loader(loader):
+            collate = getattr(loader.collate_fn, "__wrapped__", loader.collate_fn)  # of packed()
+            stacks = loader.batch_sampler is not None and collate is default_collate
+            self.fresh = loader.num_workers > 0 or stacks
+            self.starts_next_epoch = False
+
+    def reader(self, owner: turns.Owner, jobs: Jobs) -> Reader:
+        if not self.value.num_workers:
+            return super().reader(owner, jobs)
+        if self.value.persistent_workers:  # there is one set of workers, and one iterator
+            for older in turns.owners(self.value, before=owner):
+                older.fail(
+                    RuntimeError(
+                        "a newer stream has taken over this loader's persistent workers; give each "
+                        "stream its own loader, or share one with fan_out"
+                    )
+                )
+        return _WorkersReader(self, owner, jobs)
+
+    def may_own_workers(self) -> bool:
+        return persistent_iterator(self.value) is not None or self._is_stateful()
+
+    def start(self, call: Callable[[Any], Any], watch: Callable[[WorkerPool], None]) -> Any:
+        """Make a call that may start the workers, with settings of ours.
+
+        It is made on a shallow copy, so that no other thread sees the user's loader changed.
+        """
+        loader = self.value
+        if not is_stock_loader(loader) or hasattr(loader, "__del__"):
+            return call(loader)
+        double = object.__new__(type(loader))
+        vars(double).update(vars(loader))
+        double.multiprocessing_context = WatchedContext(loader.multiprocessing_context, watch)
+        before = dict(vars(double))
+        try:
+            return call(double)
+        finally:
+            after = vars(double).items()
+            vars(loader).update({k: v for k, v in after if k not in before or before[k] is not v})
+            vars(double).clear()  # a traceback may keep it
+            before.clear()
+
+    def _is_stateful(self) -> bool:
+        return is_stock_loader(self.value) and hasattr(self.value, "next_iter_state")
+
+    def _save_unread(self) -> Any:
+        if not (self._is_stateful() and self.value.num_workers):
+            return self.save()
+        return copy.deepcopy(self.start(lambda loader: loader.state_dict(), lambda _: None))
+
+    def _save_and_open(self, reader: Reader) -> Any:
+        if not self._is_stateful():
+            return super()._save_and_open(reader)
+        reader.open(self.value)  # first, or it would start its workers to answer, unwatched
+        return self.save()
+
+    def _reload(self, position: Position, *, then_epoch: bool) -> None:
+        if position.state is None and self._is_stateful():  # as version 1 saved an unread one
+            self.value.load_state_dict({})
+            self.value.next_iter_state = None
+        super()._reload(position, then_epoch=then_epoch)
+
+
+class _WorkersReader(Reader):
+    """Reads from workers under a `Supervisor`, which turns their death into an error at once."""
+
+    def __init__(self, source: LoaderSource, owner: turns.Owner, jobs: Jobs) -> None:
+        super().__init__(owner)
+        self._source = source
+        self._jobs = jobs
+        self._supervisor: Supervisor | None = None
+
+    def open(self, loader: Any) -> None:
+        self._value = loader
+        if (running := pending_iterator(loader)) is not None:
+            self._watch(WorkerPool.behind(running))  # iter() may wait for these workers
+        with one_start_at_a_time(skip=running is not None):
+            self.iterator = self._unless_workers_fail(self._source.start, iter, self._watch)
+        supervisor = self._supervisor
+        if supervisor is None or supervisor.pool.iterator is not self.iterator:
+            self._watch(WorkerPool.behind(self.iterator))
+        if self._supervisor is not None:
+            self._supervisor.started()
+
+    def read(self) -> Any:
+        return self._unless_workers_fail(next, self.iterator, END)
+
+    def survives(self, error: Exception) -> bool | None:
+        return False if self._supervisor is not None and self._supervisor.failure else None
+
+    def interrupt(self, for_good: bool) -> None:
+        if for_good and (supervisor := self._supervisor) is not None:
+            supervisor.end_pass()
+
+    def close(self) -> None:
+        self._watch(None)
+        super().close()
+
+    def _watch(self, pool: WorkerPool | None) -> None:
+        """Supervise these workers, in place of any that the loader has replaced."""
+        if self._supervisor is not None:
+            self._supervisor.shut_down(self._value)
+        self._supervisor = (
+            None if pool is None else Supervisor(pool, self._owner.is_done, self._jobs)
+        )
+
+    def _unless_workers_fail(self, call: Callable[..., Any], *args: Any) -> Any:
+        result = None
+        try:
+            if self._supervisor is None or self._supervisor.begin_read():
+                result = call(*args)
+        except Exception as error:
+            if self._supervisor is None or not self._supervisor.explains(error):
+                raise
+        finally:
+            del args
+            if self._supervisor is not None:
+                self._supervisor.reading = False
+        if self._supervisor is not None and self._supervisor.failure:
+            raise RuntimeError(self._supervisor.failure)  # what came through the pipe is noise
+        return result

@@ -1,0 +1,101 @@
+"""Adapters for this package's own objects, whose reads can be called off."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+
+from .._errors import Stalled
+from .._sync.threads import Jobs
+from .._sync.waiting import Bell
+from .reader import END, Interrupted, Reader
+from .source import Source
+from .turns import Owner
+
+
+class Pushed(ABC):
+    """Filled by others, as a `Channel` is, so a read may wait for ever."""
+
+    _fresh = True
+
+    @abstractmethod
+    def _read(self, called_off: Callable[[], bool], bell: Bell | None) -> Any:
+        """Return the next item, or raise StopIteration or `Interrupted`.
+
+        Whoever calls the read off rings `bell`.
+        """
+
+
+class Prefetched(ABC):
+    """Has a pipeline of its own, as a `Stream` has. Its iterators have `_leave()`."""
+
+    @abstractmethod
+    def _inner_source(self) -> Source:
+        """Return the adapter that its pipeline reads."""
+
+
+class PushedSource(Source):
+    """A `Channel`, or its batches."""
+
+    def __init__(self, value: Pushed, restart: bool | None) -> None:
+        super().__init__(value, restart)
+        self.fresh = value._fresh
+
+    def reader(self, owner: Owner, jobs: Jobs) -> Reader:
+        return _PushedReader(owner)
+
+    def may_own_workers(self) -> bool:
+        return False
+
+
+class _PushedReader(Reader):
+    """Takes nothing from the channel once nobody wants it."""
+
+    def read(self) -> Any:
+        try:
+            return self.iterator._read(lambda: not self._owner.is_wanted(), self.bell)
+        except StopIteration:
+            return END
+
+    def interrupt(self, for_good: bool) -> None:
+        self.bell.put(None)
+
+
+class PrefetchedSource(Source):
+    """A stream, read as another's source. It starts again only if its own source does."""
+
+    def reader(self, owner: Owner, jobs: Jobs) -> Reader:
+        if self.is_async:
+            return super().reader(owner, jobs)
+        return _PrefetchedReader(owner)
+
+    def _is_async(self) -> bool:
+        return bool(self.value._inner_source().is_async)
+
+    def _is_one_shot(self) -> bool:
+        return bool(self.value._inner_source().keeps)
+
+
+class _PrefetchedReader(Reader):
+    """Leaves the inner pass with the outer one, and passes the inner one's timeouts on."""
+
+    def read(self) -> Any:
+        try:
+            self.interrupt(self._owner.is_done())  # in case that was asked for while it was opening
+            return super().read()
+        except anyio.ClosedResourceError:
+            if self._owner.is_done():
+                raise Interrupted from None
+            raise
+
+    def survives(self, error: Exception) -> bool | None:
+        return True if isinstance(error, Stalled) else None
+
+    def interrupt(self, for_good: bool) -> None:
+        if for_good and (iterator := self.iterator) is not None:
+            iterator._leave()
+
+    def close(self) -> None:
+        if (iterator := self._let_go()) is not None:
+            iterator.close()

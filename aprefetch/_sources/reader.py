@@ -1,0 +1,61 @@
+"""One iterator over a source: open it, read it, cut a read short, and tear it down."""
+
+from collections.abc import AsyncGenerator, Generator
+from queue import SimpleQueue
+from typing import Any, Final
+from weakref import proxy
+
+from .._sync.waiting import Bell
+from .turns import Owner
+
+END: Final = object()  # what a read returns when the source has no more
+
+
+class Interrupted(Exception):
+    """A read was called off before it took anything."""
+
+
+class Reader:
+    """One iterator over a sync source. All but `interrupt` run on the owner's thread."""
+
+    def __init__(self, owner: Owner) -> None:
+        self.bell: Bell = SimpleQueue()  # the owner's thread sleeps on this, in a read or not
+        self.iterator: Any = None
+        self._owner: Owner = proxy(owner)  # which holds this reader
+        self._value: Any = None  # the source, while it is open
+
+    def open(self, value: Any) -> None:
+        self.iterator, self._value = iter(value), value
+
+    def read(self) -> Any:
+        return next(self.iterator, END)
+
+    def survives(self, error: Exception) -> bool | None:
+        """Tell whether reading goes on after this error; None leaves it to `after_error`."""
+        return None
+
+    def interrupt(self, for_good: bool) -> None:
+        """Cut short a read that is no longer wanted, where that can be done."""
+
+    def close(self) -> None:
+        """Tear down what `open` made. A source that is its own iterator stays the user's."""
+        if isinstance(iterator := self._let_go(), Generator):
+            iterator.close()
+
+    def _let_go(self) -> Any:
+        iterator, value, self.iterator, self._value = self.iterator, self._value, None, None
+        return None if iterator is value else iterator
+
+
+class AsyncReader(Reader):
+    """One iterator over an async source."""
+
+    def open(self, value: Any) -> None:
+        self.iterator, self._value = aiter(value), value
+
+    def read(self) -> Any:
+        return anext(self.iterator)
+
+    async def aclose(self) -> None:
+        if isinstance(iterator := self._let_go(), AsyncGenerator):
+            await iterator.aclose()

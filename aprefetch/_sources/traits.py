@@ -1,0 +1,81 @@
+"""What can be told about a user's object without reading it."""
+
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from .._torch_private import is_loader_iterator
+
+
+def is_sync(value: Any) -> bool:
+    if isinstance(value, Iterable):
+        return True
+    return hasattr(type(value), "__getitem__") and not isinstance(value, AsyncIterable)
+
+
+def is_from_accelerate(value: Any) -> bool:
+    return type(value).__module__.startswith("accelerate.")
+
+
+def is_stock_loader(value: Any) -> bool:
+    """Tell whether a value is a DataLoader that is iterated by PyTorch's or torchdata's code."""
+    stock = ("torch.", "torchdata.")
+    return isinstance(value, DataLoader) and type(value).__iter__.__module__.startswith(stock)
+
+
+def parts_of(value: Any) -> list[Any]:
+    """Return the source, and the samplers and dataset that it has."""
+    batch_sampler = getattr(value, "batch_sampler", None)
+    parts = [
+        value,
+        getattr(value, "sampler", None),
+        batch_sampler,
+        getattr(batch_sampler, "sampler", None),
+        getattr(value, "dataset", None),
+    ]
+    return list({id(part): part for part in parts if part is not None}.values())
+
+
+def _returns_itself(self: Any) -> Any:
+    return self
+
+
+def may_rewind(value: Any) -> bool:
+    """Tell whether an iterator's `__iter__` or `__aiter__` does more than return itself."""
+    code = getattr(_iter_method(value), "__code__", None)
+    return code is not None and code.co_code != _returns_itself.__code__.co_code
+
+
+def held_iterators(value: Any) -> dict[str, Any]:
+    """Return, by name, the iterators that a source could draw on from one pass to the next."""
+    found = {}
+    for part in parts_of(value):
+        if (
+            part is not value
+            and hasattr(part, "__getitem__")
+            and not isinstance(part, IterableDataset)
+        ):
+            continue  # its samples are asked for by index
+        names = dict(getattr(part, "__dict__", ()))
+        method = _iter_method(part)
+        if inspect.isfunction(method) and not method.__module__.startswith("torch"):
+            names |= _outer_variables(method)
+        for name, held in names.items():
+            is_own = name == "_iterator" and is_loader_iterator(held)  # of persistent workers
+            if isinstance(held, Iterator | AsyncIterator) and not is_own:
+                found[f"{type(part).__name__}'s `{name}`"] = held
+    return found
+
+
+def _iter_method(value: Any) -> Any:
+    return getattr(type(value), "__iter__", None) or getattr(type(value), "__aiter__", None)
+
+
+def _outer_variables(function: Any) -> dict[str, Any]:
+    try:
+        variables = inspect.getclosurevars(function)
+    except ValueError:  # one of them has been deleted
+        return {}
+    return {**variables.globals, **variables.nonlocals}

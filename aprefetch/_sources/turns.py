@@ -1,0 +1,50 @@
+"""Who is reading which object, across all streams.
+
+A pass that has ended may still be inside its source, in a last fetch or in tearing down. Whatever
+comes next, from this stream or another, must not overlap that. Two live passes over one object are
+the user's own affair, as they are with plain loops.
+"""
+
+from typing import Any, Protocol
+from weakref import ref
+
+from .._sync import process
+from .._sync.waiting import Condition
+
+
+class Owner(Protocol):
+    """Whoever reads a source; a pipeline's producer."""
+
+    def is_wanted(self) -> bool:
+        """Tell whether a consumer may still ask for its batches in this pass."""
+
+    def is_done(self) -> bool:
+        """Tell whether it will never fetch again."""
+
+    def is_leaving(self) -> bool:
+        """Tell whether it is no longer wanted, and has yet to get out of the source."""
+
+    def can_run(self) -> bool:
+        """Tell whether waiting for it could help. A task's loop may have stopped."""
+
+    def fail(self, error: BaseException) -> None:
+        """Stop reading, and give the consumers this error after the batches so far."""
+
+
+changed = Condition()  # some owner has got out of its source
+_owners: dict[ref[Owner], int] = {}  # with the id of what each reads, oldest first
+process.child_resets += [_owners.clear, changed.waiters.clear]
+
+
+def enter(owner: Owner, value: Any) -> None:
+    _owners[ref(owner, lambda dead: _owners.pop(dead, None))] = id(value)
+
+
+def owners(value: Any, before: Owner | None = None) -> list[Owner]:
+    found = []
+    for weak, key in _owners.copy().items():
+        if key == id(value) and (owner := weak()) is not None:
+            if owner is before:
+                break
+            found.append(owner)
+    return found

@@ -1,0 +1,1 @@
+"""Waiting, threads, fork and exit. Nothing here knows about batches."""

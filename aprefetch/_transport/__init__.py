@@ -1,0 +1,1 @@
+"""Carry a batch from one process to another."""
