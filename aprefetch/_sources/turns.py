@@ -37,7 +37,7 @@ process.child_resets += [_owners.clear, changed.waiters.clear]
 
 
 def enter(owner: Owner, value: Any) -> None:
-    _owners[ref(owner, lambda dead: _owners.pop(dead, None))] = id(value)
+    _owners[ref(owner, _owners.pop)] = id(value)  # a built-in, which no signal can cut short
 
 
 def owners(value: Any, before: Owner | None = None) -> list[Owner]:
