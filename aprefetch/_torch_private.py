@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import default_collate
 
 
 def _find(module: str, name: str) -> Any:
@@ -26,8 +26,12 @@ def _find(module: str, name: str) -> Any:
 
 
 _PYTREE_NODES = _find("torch.utils._pytree", "SUPPORTED_NODES") or {}
-_COLLATE = _find("torch.utils.data._utils.collate", "collate")
-_COLLATE_RULES = _find("torch.utils.data._utils.collate", "default_collate_fn_map")
+_COLLATE_RULES = _find("torch.utils.data._utils.collate", "default_collate_fn_map") or {}
+_STOCK_RULES: dict[type, Any] = {
+    torch.Tensor: _find("torch.utils.data._utils.collate", "collate_tensor_fn"),
+    np.ndarray: _find("torch.utils.data._utils.collate", "collate_numpy_array_fn"),
+}
+_PIN = _find("torch.utils.data._utils.pin_memory", "pin_memory")
 _FORGET_PIDS = _find("torch.utils.data._utils.signal_handling", "_remove_worker_pids")
 _LOADER_ITERATOR = _find("torch.utils.data.dataloader", "_BaseDataLoaderIter") or ()
 _MODE_STACK = _find("torch.overrides", "_get_current_function_mode_stack")
@@ -44,11 +48,37 @@ def pytree_parts(value: Any) -> tuple[Sequence[Any], Callable[[Iterable[Any]], A
     return list(children), lambda replaced: registration.unflatten_fn(replaced, context)
 
 
-def collate_with(samples: Any, rules: dict[type, Callable[..., Any]]) -> Any:
-    """Run `default_collate` with the rules for some types replaced."""
-    if _COLLATE is None or _COLLATE_RULES is None:
-        return default_collate(samples)
-    return _COLLATE(samples, collate_fn_map=_COLLATE_RULES | rules)
+@contextlib.contextmanager
+def stacking_with(stack: Callable[[Any], torch.Tensor | None]) -> Iterator[None]:
+    """Let `stack` try first whenever `default_collate` meets tensors. It is process-wide."""
+    if not has_stock_collate_rule(torch.Tensor):
+        yield
+        return
+
+    def rule(tensors: Any, **options: Any) -> Any:
+        stacked = stack(tensors)
+        return _STOCK_RULES[torch.Tensor](tensors, **options) if stacked is None else stacked
+
+    _COLLATE_RULES[torch.Tensor] = rule
+    try:
+        yield
+    finally:
+        _COLLATE_RULES[torch.Tensor] = _STOCK_RULES[torch.Tensor]
+
+
+def has_stock_collate_rule(kind: type) -> bool:
+    """Tell whether `default_collate` treats a type as it does when nobody has changed it."""
+    return kind in _COLLATE_RULES and _COLLATE_RULES[kind] is _STOCK_RULES[kind]
+
+
+def pin_batch(batch: Any) -> Any:
+    """Do to a batch what a loader's `pin_memory=True` does."""
+    return batch if _PIN is None else _PIN(batch)
+
+
+def collate_fn_of(iterator: Any) -> Any:
+    """Return the collate function that a loader's iterator gave to its workers."""
+    return getattr(iterator, "_collate_fn", None)
 
 
 def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -104,6 +134,11 @@ def profiler_running() -> bool:
 
 def is_loader_iterator(value: Any) -> bool:
     return issubclass(type(value), _LOADER_ITERATOR)
+
+
+def makes_stock_iterators(loader: Any) -> bool:
+    maker = getattr(loader, "_get_iterator", None)
+    return getattr(maker, "__module__", "").startswith(("torch.", "torchdata."))
 
 
 def owns_workers(value: Any) -> bool:

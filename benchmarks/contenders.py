@@ -42,7 +42,8 @@ def prefetch_generator(source, step):
 
 
 def nodes(source, step):
-    prefetcher = torchdata.nodes.Prefetcher(torchdata.nodes.IterableWrapper(source), DEPTH)
+    wrapped = torchdata.nodes.IterableWrapper(source)
+    prefetcher = torchdata.nodes.Prefetcher(wrapped, DEPTH, snapshot_frequency=0)  # as ours are off
     plain(torchdata.nodes.Loader(prefetcher), step)
 
 

@@ -27,6 +27,17 @@ def wait_until_clean(but=()):
     assert not [child for child in multiprocessing.active_children() if child not in but]
 
 
+def slots(pid="self"):
+    """Return the address ranges of the shared slots that a process has mapped, by inode."""
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    mapped = (line.split() for line in lines if "memfd:aprefetch" in line)
+    return {row[4]: range(*(int(end, 16) for end in row[0].split("-"))) for row in mapped}
+
+
+def in_a_slot(tensor):
+    return any(tensor.data_ptr() in addresses for addresses in slots().values())
+
+
 def values(batches):
     return [int(batch) for batch in batches]
 

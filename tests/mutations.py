@@ -12,6 +12,7 @@ import torch
 from .helpers import ROOT
 
 ORDERING, CUDA, MOVER = "_device/ordering.py", "_device/cuda.py", "_device/mover.py"
+STAGING, SENDER, RECEIVER = "_device/staging.py", "_transport/sender.py", "_transport/receiver.py"
 # A file, the safeguard in it, what takes its place, and the tests (as for -k) that must notice.
 MUTATIONS = {
     "the event wait": (ORDERING, "self.ready.wait(self._consumer)", "pass", "never_synchronises"),
@@ -19,11 +20,14 @@ MUTATIONS = {
     "the thread's set_device": (MOVER, "self.gpu is not None", "False", "contexts_are"),
     "the device-memory bound": (CUDA, "= copy_streams + 2", "= 10**6", "memory_is_bounded"),
     "the wait for a source's stream": (CUDA, "staged.handover.accept()", "pass", "yielded_them"),
-    "holding borrowed pinned memory": (CUDA, "if tensors:", "if False:", "held_until_copied"),
+    "holding borrowed pinned memory": (CUDA, "if staged.untracked:", "if False:", "held_until"),
+    "holding a slot": (CUDA, "if staged.untracked:", "if False:", "slot_comes_back"),
+    "hiding registered slots": (RECEIVER, "slot.is_pinned() and", "False and", "never_gets"),
+    "finding hidden tensors": (SENDER, "bool(layout.leases) and", "False and", "never_gets"),
     "sleeping waits": (ORDERING, "blocking=True", "blocking=False", "nothing_spins"),
     "protecting events from forks": (ORDERING, "protect(event)", "pass", "test_forks"),
     "protecting device memory": (ORDERING, "protect(storage :=", "(storage :=", "test_forks"),
-    "protecting pinned memory": (CUDA, "protect_memory([", "list([", "test_forks"),
+    "protecting pinned memory": (STAGING, "protect_memory(buffers", "list(buffers", "test_forks"),
     "protecting downloads": ("_device/download.py", "protect_memory([", "list([", "test_forks"),
     "looking inside a result": ("_batch/reachable.py", "gc.get_referents(value)", "[]", "wrapped"),
     "ordering other devices": (ORDERING, "self._elsewhere.accept()", "pass", "another_device"),

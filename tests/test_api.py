@@ -21,13 +21,13 @@ PASSES = {
     "state_dict": "(self)",
     "load_state_dict": "(self, state)",
 }
-STATS = """batches bytes dropped peak_bytes elapsed waited first_wait wait_median wait_p99 starved
-fetch staging copy transform step bottleneck advice"""
+STATS = """batches bytes dropped peak_bytes pinned_bytes elapsed waited first_wait
+wait_median wait_p99 starved fetch staging copy transform step bottleneck advice"""
 # Released names and signatures: they may be added to, and never changed.
 API = {
     "stream": "(source, device=None, *, depth=8, max_bytes=536870912, copy_streams=2, "
     "transform=None, keep_on_host=(), snapshot=None, pin=True, timeout=None, checkpoint=False, "
-    "restart=None, after_error='stop')",
+    "pack=True, restart=None, after_error='stop')",
     "fan_out": "(source, devices, *, mode='round_robin', drop_last=False, **options)",
     "to_host": "(batch)",
     "synchronize": "(device=None)",

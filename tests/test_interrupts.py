@@ -27,7 +27,7 @@ class Source:
         return LENGTH
 
     def __iter__(self):
-        for self.at in range(1, LENGTH + 1):  # noqa: B020
+        for self.at in range(1, LENGTH + 1):
             yield self.at
 
     def state_dict(self):

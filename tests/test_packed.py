@@ -10,9 +10,11 @@ from hypothesis import given
 from torch.utils.data import DataLoader
 
 from aprefetch import packed, stream
-from aprefetch._transport.wire import Envelope
+from aprefetch._transport.receiver import Receiver
+from aprefetch._transport.sender import Sender
 
 from .batches import EVERY_KIND, Pair, assert_same, random_batches
+from .helpers import in_a_slot
 
 SAMPLES = [
     {
@@ -34,8 +36,8 @@ def test_the_loader_yields_the_default_collates_batches(context):
     settings = {"num_workers": 1, "multiprocessing_context": context} if context else {}
     got = list(DataLoader(SAMPLES, batch_size=4, collate_fn=packed(), **settings))
     assert_same(got, list(DataLoader(SAMPLES, batch_size=4)))
-    assert not got[0]["small"].is_shared()
-    assert got[0]["large"].is_shared() == bool(context)
+    assert not in_a_slot(got[0]["small"])
+    assert in_a_slot(got[0]["large"]) == bool(context)
 
 
 def test_a_custom_collate_with_and_without_stream():
@@ -92,7 +94,8 @@ def test_every_kind_of_tensor_crosses_from_a_worker():
 
 @given(random_batches())
 def test_random_batches_survive_the_message(batch):
-    assert_same(pickle.loads(pickle.dumps(Envelope(batch))), batch)
+    message = pickle.dumps((sender := Sender()).pack(batch))
+    assert_same(Receiver(sender.pid).unpack(pickle.loads(message)), batch)
 
 
 def test_a_wrong_argument_fails_at_the_call():

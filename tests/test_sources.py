@@ -249,3 +249,114 @@ def test_a_copy_works_or_says_why_not(duplicate):
         with pytest.raises(TypeError, match="cannot be copied or pickled"):
             duplicate(value)
     assert list(iterator) == [1, 2]
+
+
+class HandsOutItsGenerator:
+    def __init__(self):
+        self.generator = (number for number in range(9))
+
+    def __iter__(self):
+        return self.generator
+
+
+def test_a_generator_that_the_source_keeps_is_not_closed():
+    got = epochs(stream(HandsOutItsGenerator(), "cpu", depth=0), 3)
+    assert got == epochs(HandsOutItsGenerator(), 3)
+
+
+def test_each_new_iterator_sees_the_context_of_its_own_pass():
+    variable = contextvars.ContextVar("variable")
+
+    class Reads:
+        def __iter__(self):
+            yield variable.get()
+
+    batches = stream(Reads(), "cpu", restart=False)
+    for number in range(3):
+        variable.set(number)
+        assert list(batches) == [number]
+
+
+def test_epochs_reach_the_sampler_through_an_inner_stream():
+    sampler = torch.utils.data.DistributedSampler(range(9), 1, 0)
+    for epoch, batches in stream(stream(DataLoader(range(9), sampler=sampler), "cpu")).epochs(3):
+        assert (values(batches), sampler.epoch) == (list(sampler), epoch)
+
+
+def test_leaving_a_kept_loader_does_not_wait_for_its_supervisor():
+    with stream(numbers(30, workers=1), "cpu", restart=False) as batches:
+        next(iterator := iter(batches))
+        iterator.close()  # would warn that it stopped waiting
+        assert values(batches) == list(range(1, 30))
+
+
+def test_closing_a_member_after_its_pass_leaves_its_next_pass_alone():
+    with fan_out(range(4), ["cpu"] * 2, timeout=PATIENCE) as fan:
+        assert [list(member) for member in fan] == [[0, 2], [1, 3]]
+        ahead = iter(fan[0])
+        fan[1].close()
+        assert (list(ahead), list(fan[1])) == ([0, 2], [1, 3])
+
+
+class Resumes:
+    """Six batches an epoch. The second of the first epoch fails, if asked to."""
+
+    def __init__(self, fails=False):
+        self.fails, self.epoch, self.at, self.start = fails, 0, 0, 0
+
+    def __len__(self):
+        return 6
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.at, self.start = self.start, 0
+        while self.at < 6:
+            if self.fails and (self.epoch, self.at) == (0, 1):
+                raise ValueError
+            self.at += 1
+            yield self.epoch, self.at
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "at": self.at}
+
+    def load_state_dict(self, state):
+        self.epoch, self.start = state["epoch"], state["at"]
+
+
+def resumed(state, **options):
+    batches = stream(Resumes(**options), "cpu", checkpoint=True)
+    batches.load_state_dict(state)
+    return batches
+
+
+def test_a_pass_after_closing_counts_its_batches_afresh():
+    with stream(Resumes(), "cpu", checkpoint=True, restart=False, depth=0) as batches:
+        list(itertools.islice(batches, 4))
+    list(itertools.islice(iterator := iter(batches), 2))
+    assert list(resumed(batches.state_dict())) == list(iterator) != []
+
+
+def test_the_error_that_ended_an_epoch_does_not_return_on_resuming():
+    batches = stream(Resumes(fails=True), "cpu", checkpoint=True)
+    next(counter := batches.epochs(2))
+    with pytest.raises(ValueError):
+        list(batches)
+    next(counter)
+    again = resumed(batches.state_dict(), fails=True)
+    assert [list(each) for _, each in again.epochs(2)] == [list(batches)]
+
+
+def test_a_finished_run_stays_finished_though_its_last_epoch_was_cut_short():
+    batches = stream(Resumes(), "cpu", checkpoint=True)
+    for _, each in batches.epochs(2):
+        next(iter(each))
+    assert list(resumed(batches.state_dict()).epochs(2)) == []
+
+
+def test_a_kept_iterator_across_set_epoch_warns_that_it_cannot_be_saved():
+    with stream(Resumes(), "cpu", checkpoint=True, restart=False) as batches:
+        next(iter(batches))
+        with pytest.warns(RuntimeWarning, match="cannot reproduce"):
+            batches.set_epoch(1)

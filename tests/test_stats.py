@@ -107,7 +107,7 @@ def test_a_member_held_up_by_another_blames_no_stage():
     [
         ({}, {}, {}, "more workers"),
         ({}, {"workers": 999}, {}, "already share"),
-        ({"small_tensors": 30}, {"workers": 1}, {}, "packed()"),
+        ({"small_tensors": 30}, {"workers": 1}, {"pack": False}, "pack=True"),
         ({"start_up": 0.6}, {"workers": 1}, {}, "persistent_workers=True"),
         ({"fetching": 0.4}, {}, {}, "raise depth from 8"),
         ({"fetching": 0.4, "peak_bytes": 9}, {}, {"max_bytes": 5}, "max_bytes=5"),
@@ -122,9 +122,18 @@ def test_advice_follows_the_evidence_and_the_settings(seen, loader, options, exp
     assert expected in advise(Evidence(**usual | seen), numbers(9, **loader), Options(**options))
 
 
-def test_a_real_loader_with_many_small_tensors_is_told_to_pack():
-    loader = DataLoader([[torch.ones(1)] * 16] * 20, num_workers=1)
-    assert "16 small tensors" in stats_after(stream(loader, "cpu")).advice
+def test_packing_is_advised_only_where_it_is_not_automatic():
+    class OwnIterator(DataLoader):
+        def __iter__(self):
+            return super().__iter__()
+
+    def advice(kind, **options):
+        loader = kind([[torch.ones(1)] * 16] * 20, num_workers=1)
+        return stats_after(stream(loader, "cpu", **options)).advice
+
+    assert "16 small tensors" in advice(DataLoader, pack=False)
+    assert "packed()" in advice(OwnIterator)
+    assert "small tensors" not in advice(DataLoader)
 
 
 def events_in(path):

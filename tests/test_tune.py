@@ -76,16 +76,12 @@ def chosen(rate_of, loader=None):
 
 
 def test_the_search_follows_the_gains_and_prefers_the_cheapest():
-    plain = Settings(0, 2, False, False, False)
+    plain = Settings(0, 2, False, False)
     cores = usable_cores()
     most = chosen(lambda s: 1 + s.num_workers).num_workers
     assert 32 < most <= max(cores, 64)
     assert chosen(lambda s: min(s.num_workers + 1, 2 * cores + 1)).num_workers == 2 * cores
     assert chosen(lambda s: 100 + s.num_workers / 100) == plain
-    assert chosen(lambda s: 1 + s.packed) == plain._replace(num_workers=1, packed=True)
-    assert chosen(lambda s: (1 + s.num_workers) * (1 + s.packed / 100)) == plain._replace(
-        num_workers=most
-    )
     assert chosen(lambda s: 1 + s.persistent_workers).persistent_workers
     assert chosen(lambda s: 1 + (s.prefetch_factor > 2)).prefetch_factor == 4
 

@@ -38,7 +38,7 @@ class Packing:
             else:
                 groups[index] = [index]
 
-        self._sizes: dict[torch.dtype, int] = {}
+        self.sizes: dict[torch.dtype, int] = {}
         self._blocks: list[_Block] = []
         for members in groups.values():
             first = tensors[members[0]]
@@ -49,14 +49,14 @@ class Packing:
                 shape = (sum(rows), *shape[1:])
             # A dimension of size 1 may have any stride, so that of the rows is worked out.
             stride = (size // shape[0], *first.stride()[1:]) if rows else first.stride()
-            offset = self._sizes.get(dtype, 0)
+            offset = self.sizes.get(dtype, 0)
             self._blocks.append(_Block(dtype, offset, shape, stride, members, rows))
-            self._sizes[dtype] = offset + size + -size % (_ALIGNMENT // dtype.itemsize)
+            self.sizes[dtype] = offset + size + -size % (_ALIGNMENT // dtype.itemsize)
 
     def allocate(self, device: torch.device | str = "cpu", *, pin: bool = False) -> Buffers:
         return {
             dtype: torch.empty(size, dtype=dtype, device=device, pin_memory=pin)
-            for dtype, size in self._sizes.items()
+            for dtype, size in self.sizes.items()
         }
 
     def fill(self, buffers: Buffers, tensors: Mapping[int, Tensor]) -> None:

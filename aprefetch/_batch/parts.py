@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from .tree import Flat, Node, Opaque, Spec, build
+from .tree import Flat, Node, Opaque, Spec, build, is_branch
 
 _Part = tuple[Node, int, list[Any]]  # its container, its position there, the names it answers to
 
@@ -58,7 +58,7 @@ def _renumber(
 ) -> Spec:
     if isinstance(spec, int):
         return numbers.setdefault((spec, stays), len(numbers))
-    if isinstance(spec, Node):
+    if is_branch(spec):
         spec.children = [
             _renumber(child, stays or (spec, position) in kept, kept, numbers)
             for position, child in enumerate(spec.children)

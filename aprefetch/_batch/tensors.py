@@ -121,9 +121,9 @@ def count_bytes(tensors: Iterable[Tensor]) -> int:
     return total
 
 
-def host_copy(tensor: Tensor, *, pin: bool = False) -> Tensor:
+def host_copy(tensor: Tensor, empty_like: Callable[[Tensor], Tensor] = torch.empty_like) -> Tensor:
     """Copy a plain CPU tensor into dense memory, keeping the order of its dimensions."""
-    target = torch.empty_like(tensor, pin_memory=pin)
+    target = empty_like(tensor)
     if not is_dense(tensor):
         return target.copy_(tensor)
     # copy_ would start a team of OpenMP threads, which then spin on the training step's cores.

@@ -6,7 +6,7 @@ subclasses of dict, and names no path when it fails.
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 from torch import Tensor
@@ -56,6 +56,22 @@ class _ObjectNode(Node):
     __slots__ = ("by_attribute", "moves_itself")
 
 
+class _Scalars(Node):
+    """A long list or tuple of Python scalars, which is walked only if someone asks."""
+
+    __slots__ = ("values",)
+
+    def __init__(self, values: list[Any] | tuple[Any, ...]) -> None:
+        self.make, self.keys = type(values), None
+        self.values: Sequence[Any] | None = values[:]
+
+    def __getattr__(self, name: str) -> list["Spec"]:
+        if name != "children" or self.values is None:
+            raise AttributeError(name)
+        self.children, self.values = list(map(Opaque, self.values)), None
+        return self.children
+
+
 Spec: TypeAlias = int | Opaque | Node  # an int is an index into `Flat.leaves`
 
 
@@ -100,6 +116,8 @@ class Flat:
         if cls is Tensor:
             pass
         elif cls is list or cls is tuple:
+            if len(value) > 8 and type(value[0]) in ATOMS and ATOMS.issuperset(map(type, value)):
+                return _Scalars(value)
             return self._fill(Node(cls, None, []), value, value, depth)
         elif cls is dict:
             return self._fill(Node(dict, list(value), []), value, value.values(), depth)
@@ -168,6 +186,8 @@ def build(spec: Spec, leaves: Sequence[Any], move: Callable[[Node], Any] | None 
         return leaves[spec]
     if isinstance(spec, Opaque):
         return spec.value
+    if type(spec) is _Scalars and spec.values is not None:
+        return spec.values[:]
     if move is not None and spec.moves_itself:
         return move(spec)
     return spec.build(
@@ -175,12 +195,27 @@ def build(spec: Spec, leaves: Sequence[Any], move: Callable[[Node], Any] | None 
     )
 
 
+def is_branch(spec: Spec) -> TypeGuard[Node]:
+    """Tell whether a spec is a container that may hold more than Python scalars."""
+    return isinstance(spec, Node) and (type(spec) is not _Scalars or spec.values is None)
+
+
 def leaf_indices(spec: Spec) -> Iterator[int]:
     if isinstance(spec, int):
         yield spec
-    elif isinstance(spec, Node):
+    elif is_branch(spec):
         for child in spec.children:
             yield from leaf_indices(child)
+
+
+def opaque_values(spec: Spec) -> Iterator[Any]:
+    """Yield the objects that were not opened, other than Python scalars."""
+    if isinstance(spec, Opaque):
+        if type(spec.value) not in ATOMS:
+            yield spec.value
+    elif is_branch(spec):
+        for child in spec.children:
+            yield from opaque_values(child)
 
 
 def form_of(spec: Spec, leaves: Sequence[Any]) -> object:
@@ -191,6 +226,8 @@ def form_of(spec: Spec, leaves: Sequence[Any]) -> object:
         return type(leaf), leaf.dtype, shape, getattr(leaf, "device", None)
     if isinstance(spec, Opaque):
         return type(spec.value)
+    if type(spec) is _Scalars and spec.values is not None:
+        return tuple(map(type, spec.values))
     children = [form_of(child, leaves) for child in spec.children]
     return (
         tuple(children) if spec.keys is None else frozenset(zip(spec.keys, children, strict=True))
@@ -198,7 +235,7 @@ def form_of(spec: Spec, leaves: Sequence[Any]) -> object:
 
 
 def _detach(spec: Spec) -> None:
-    if isinstance(spec, Node):
+    if is_branch(spec):
         spec.make = independent(spec.make, len(spec.children))
         for child in spec.children:
             _detach(child)

@@ -1,33 +1,24 @@
-"""Move batches to a GPU: pinned staging, packed copies, rotating streams."""
+"""Move batches to a GPU, with packed copies on rotating streams."""
 
 import contextlib
 import itertools
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._batch.pack import Packing
 from .._batch.reachable import reachable_tensors
 from .._batch.self_moving import rebuild_moved
-from .._batch.tensors import (
-    SMALL,
-    copy_leaf,
-    dense_parts,
-    dress_like,
-    host_copy,
-    is_dense,
-    is_plain,
-    undress,
-)
+from .._batch.tensors import copy_leaf
 from .._batch.tree import Flat
-from .forks import protect_memory
 from .mover import ForeignMover, Mover, ThreadSetup
-from .ordering import Fence, Handover, made_current, one_per_storage, record
+from .ordering import Fence, made_current, one_per_storage, record, recycle
+from .pinned import Pinner
+from .staging import Staged
 
 # The allocator pools memory per stream, so new streams for each pass would strand the old pools.
 _streams: dict[tuple[torch.device, int], torch.cuda.Stream] = {}
@@ -48,60 +39,13 @@ def _copy_stream(device: torch.device, number: int) -> torch.cuda.Stream:
     return _streams[key]
 
 
-class Staged:
-    """A batch that no longer depends on its source. Any number of GPUs may copy from it."""
-
-    def __init__(self, flat: Flat, snapshot: bool, shared: bool, pin: bool) -> None:
-        self.shared = shared
-        self.alone: dict[int, Tensor] = {}  # each gets a copy to itself
-        self.unmoved: dict[int, Tensor] = {}  # stay on the host, or may
-        self.borrowed: list[Tensor] = []  # pinned by the source
-        self.dress: dict[int, Callable[[Tensor], Tensor]] = {}
-        small: dict[int, Tensor] = {}
-        on_gpu: list[Tensor] = []
-        for index, leaf in enumerate(flat.leaves):
-            stays = index in flat.on_host
-            if stays or flat.has_self_movers:
-                self.unmoved[index] = copy_leaf(leaf) if snapshot and leaf.is_cpu else leaf
-                if stays:
-                    self.unmoved[index] = self.unmoved[index].cpu()
-                    continue
-            if type(leaf) is not Tensor:
-                self.dress[index] = dress_like(leaf)
-                leaf = undress(leaf)
-            if not (leaf.is_cpu and is_plain(leaf)):
-                self.alone[index] = _stage_unusual(leaf, snapshot, pin)
-                on_gpu.append(self.alone[index])
-            elif leaf.nbytes < SMALL:
-                small[index] = leaf if is_dense(leaf) else leaf.clone()
-            elif not snapshot and is_dense(leaf) and (not pin or leaf.is_pinned()):
-                self.alone[index] = leaf
-                self.borrowed.append(leaf)
-            else:
-                self.alone[index] = host_copy(leaf, pin=pin)
-        self.packing = Packing(small)
-        self.buffers = self.packing.allocate(pin=pin)
-        self.packing.fill(self.buffers, small)
-        on_host = [tensor for tensor in self.alone.values() if tensor.is_cpu]
-        protect_memory([*self.buffers.values(), *(p for t in on_host for p in dense_parts(t))])
-        self.handover = Handover(on_gpu)
-        self.count = len(flat.leaves)
-        self.flat = flat.detached()
-
-
-def _stage_unusual(tensor: Tensor, snapshot: bool, pin: bool) -> Tensor:
-    if tensor.is_cpu and pin and not tensor.is_quantized:
-        # pin_memory() returns a pinned tensor as it is, and the source may then overwrite it.
-        return (tensor.clone() if tensor.is_pinned() else tensor).pin_memory()
-    return tensor.clone() if snapshot else tensor
-
-
 class _Moving(threading.local):
     """Per thread, because the thread of a pass that is ending may overlap that of the next."""
 
     def __init__(self) -> None:
         self.memory: list[Tensor] = []  # of the batch between `move` and `seal`
         self.rebuilt = False  # its own `.to()` may have made other tensors
+        # Host memory that must not be reused before each event.
         self.borrowed: deque[tuple[torch.cuda.Event, list[Tensor]]] = deque()
 
 
@@ -111,7 +55,7 @@ class CudaMover(Mover):
     def __init__(self, device: torch.device, copy_streams: int, pin: bool) -> None:
         super().__init__(device)
         self.slots = copy_streams + 2
-        self._pin = pin
+        self._pinner = Pinner(device) if pin else None
         self._copy_streams = copy_streams
         self._turns = itertools.cycle(range(copy_streams))
         self._moving = _Moving()
@@ -129,7 +73,9 @@ class CudaMover(Mover):
                 torch.cuda.set_stream(stream)
 
     def stage(self, batch: Any, flat: Flat, snapshot: bool, shared: bool) -> Staged:
-        return Staged(flat, snapshot, shared, self._pin)
+        if self._pinner is not None:
+            self._pinner.end_batch()
+        return Staged(flat, snapshot, shared, self._pinner)
 
     def catch_up(self) -> None:
         queued = record(torch.cuda.current_stream(self.device))
@@ -141,19 +87,19 @@ class CudaMover(Mover):
         turn = next(self._turns)
         stream = _copy_stream(self.device, turn)
         torch.cuda.set_stream(stream)
-        # A copy between GPUs runs on the source GPU's current stream.
-        others = {t.device for t in staged.alone.values() if t.is_cuda} - {self.device}
-        with made_current(_copy_stream(other, turn) for other in others):
-            staged.handover.accept()
-            buffers = {
-                dtype: buffer.to(self.device, non_blocking=True)
-                for dtype, buffer in staged.buffers.items()
-            }
-            moved = {
-                index: tensor.to(self.device, non_blocking=True, copy=staged.shared)
-                for index, tensor in staged.alone.items()
-            }
-        self._hold_until_copied(staged.borrowed, stream)
+        self._let_go_of_copied()
+        staged.pin()
+        try:
+            if staged.handover is None:
+                buffers, moved = self._copy(staged)
+            else:  # a copy between GPUs runs on the source GPU's current stream
+                others = {t.device for t in staged.alone.values() if t.is_cuda} - {self.device}
+                with made_current(_copy_stream(other, turn) for other in others):
+                    staged.handover.accept()
+                    buffers, moved = self._copy(staged)
+        finally:
+            if staged.untracked:
+                self._moving.borrowed.append((record(stream), staged.untracked))
         self._moving.memory = one_per_storage([*buffers.values(), *moved.values()])
         self._moving.rebuilt = staged.flat.has_self_movers
 
@@ -188,12 +134,19 @@ class CudaMover(Mover):
     def finish(self) -> None:
         while self._moving.borrowed:
             self._moving.borrowed[0][0].synchronize()
-            self._moving.borrowed.popleft()
+            recycle(self._moving.borrowed.popleft()[0], self.device)
 
-    def _hold_until_copied(self, tensors: list[Tensor], stream: torch.cuda.Stream) -> None:
-        # PyTorch tracks its own pinned blocks, but not one reached through NumPy or registered.
+    def _copy(self, staged: Staged) -> tuple[dict[torch.dtype, Tensor], dict[int, Tensor]]:
+        buffers = {
+            dtype: buffer.to(self.device, non_blocking=True)
+            for dtype, buffer in staged.buffers.items()
+        }
+        return buffers, {
+            index: tensor.to(self.device, non_blocking=True, copy=staged.shared)
+            for index, tensor in staged.alone.items()
+        }
+
+    def _let_go_of_copied(self) -> None:
         borrowed = self._moving.borrowed
         while borrowed and borrowed[0][0].query():
-            borrowed.popleft()
-        if tensors:
-            borrowed.append((record(stream), tensors))
+            recycle(borrowed.popleft()[0], self.device)

@@ -143,6 +143,7 @@ class Mover:
     def retire(self, fence: Fence) -> None:
         with contextlib.suppress(ValueError, RuntimeError):  # the last pass's thread has done it
             self.released.remove(fence)
+            fence.retire()
 
 
 class ForeignMover(Mover):

@@ -1,6 +1,7 @@
 """Order work across CUDA streams and threads, without making a consumer's thread wait."""
 
 import contextlib
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -9,12 +10,27 @@ from torch import Tensor
 from .._batch.tensors import dense_parts
 from .forks import protect
 
+_spare: defaultdict[torch.device, deque[torch.cuda.Event]] = defaultdict(lambda: deque(maxlen=64))
+
 
 def record(stream: torch.cuda.Stream, *, timed: bool = False) -> torch.cuda.Event:
+    try:
+        event = _new_event(timed) if timed else _spare[stream.device].pop()
+    except IndexError:
+        event = _new_event(timed)
+    event.record(stream)
+    return event
+
+
+def recycle(event: torch.cuda.Event, device: torch.device) -> None:
+    """Take back an event that has completed, and is not timed."""
+    _spare[device].append(event)
+
+
+def _new_event(timed: bool) -> torch.cuda.Event:
     # Unless it is blocking, an event spins a core in synchronize().
     event = torch.cuda.Event(enable_timing=timed, blocking=True)
     protect(event)
-    event.record(stream)
     return event
 
 
@@ -66,6 +82,7 @@ class Fence:
         self._device = device = stream.device
         self.ready = record(stream, timed=copied is not None)
         self._copied = copied or self.ready
+        self._reusable = [] if copied else [self.ready]
         self._tensors = [tensor for tensor in tensors if tensor.device == device]
         strays = len(tensors) > len(self._tensors)
         self._elsewhere = Handover(t for t in tensors if t.device != device) if strays else None
@@ -83,6 +100,7 @@ class Fence:
     def release(self) -> None:
         """Mark the point at which the consumer asked for more."""
         self._used = record(self._consumer)
+        self._reusable.append(self._used)
 
     def wait_until_copied(self) -> None:
         self._copied.synchronize()
@@ -93,3 +111,8 @@ class Fence:
 
     def wait_until_used(self) -> None:
         self._used.synchronize()
+
+    def retire(self) -> None:
+        """Give up the events, which have all completed."""
+        while self._reusable:
+            recycle(self._reusable.pop(), self._device)

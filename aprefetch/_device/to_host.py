@@ -13,8 +13,8 @@ from .download import Download, QueuedWork
 from .resolve import DeviceLike, resolve_device
 
 T = TypeVar("T")
-_executor = Executor(Jobs())
-process.child_resets.append(_executor.forget)
+_executor = Executor(Jobs(), linger=0.5)  # a training loop calls again within that
+process.services.add(_executor)
 
 
 def to_host(batch: T) -> Coroutine[Any, Any, T]:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._sources.ours import Pushed
+from .._sources.traits import can_pack
 from .._transport.packed import Packed
 from .machine import usable_cores
 
@@ -19,6 +20,8 @@ class Settings(Protocol):
     def max_bytes(self) -> int | None: ...
     @property
     def pin(self) -> bool: ...
+    @property
+    def pack(self) -> bool: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,10 +81,11 @@ def _for_source(evidence: Evidence, source: Any, options: Settings) -> list[str]
 
     steps = []
     workers, cores = source.num_workers, usable_cores()
-    if workers and evidence.small_tensors >= 4 and not isinstance(source.collate_fn, Packed):
+    is_packed = isinstance(source.collate_fn, Packed) or (options.pack and can_pack(source))
+    if workers and evidence.small_tensors >= 4 and not is_packed:
         steps.append(
             f"Each batch has {evidence.small_tensors} small tensors, and each crosses from the "
-            "worker alone: use collate_fn=aprefetch.packed()."
+            f"worker alone: use {'collate_fn=aprefetch.packed()' if options.pack else 'pack=True'}."
         )
     if workers < cores:
         steps.append(f"Use more workers: num_workers is {workers}, with {cores} cores to use.")

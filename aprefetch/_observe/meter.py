@@ -45,7 +45,7 @@ class Meter:
         self.wait = Stopwatch(f"{name} consumer", "wait")
         self.step = Stopwatch(f"{name} consumer", "step")  # runs only while someone watches
 
-        self.batches = self.bytes = self.dropped = self.peak_bytes = 0
+        self.batches = self.bytes = self.dropped = self.peak_bytes = self.peak_pinned = 0
         self.started = perf_counter()
         self.ended: float | None = None
         self.first_delivery: float | None = None

@@ -18,6 +18,7 @@ class Stats:
     bytes: int  # delivered, counted before `transform`
     dropped: int  # read for this consumer, and never delivered
     peak_bytes: int  # most held by undelivered batches
+    pinned_bytes: int = 0  # most that aprefetch had pinned, for all the process's streams
     elapsed: float
     waited: float  # all of the consumer's waiting
     first_wait: float
@@ -38,9 +39,10 @@ class Stats:
         stages = ("fetch", "staging", "copy", "transform", "step")
         per_batch = ", ".join(f"{s} {_duration(getattr(self, s) / self.batches)}" for s in stages)
         dropped = f", {self.dropped} dropped" if self.dropped else ""
+        pinned = f", {self.pinned_bytes / 2**20:.1f} MiB pinned" if self.pinned_bytes else ""
         return (
             f"{self.batches} batches ({self.bytes / 2**20:.1f} MiB) in {_duration(self.elapsed)}"
-            f"{dropped}; at most {self.peak_bytes / 2**20:.1f} MiB queued\n"
+            f"{dropped}; at most {self.peak_bytes / 2**20:.1f} MiB queued{pinned}\n"
             f"waits: {_duration(self.first_wait)} for the first batch, then median "
             f"{_duration(self.wait_median)}, p99 {_duration(self.wait_p99)}; "
             f"starved {self.starved:.0%} of the time\n"
@@ -92,6 +94,7 @@ def summarize(meter: Meter, source: Any, options: Settings, *, in_fan: bool, doo
         bytes=meter.bytes,
         dropped=meter.dropped + doomed,
         peak_bytes=meter.peak_bytes,
+        pinned_bytes=meter.peak_pinned,
         elapsed=elapsed,
         waited=totals["wait"],
         first_wait=first_wait,

@@ -22,7 +22,7 @@ class Audience:
             for member, mover in enumerate(movers)
             for label in [f"{name}{f'[{member}]' * (len(movers) > 1)} ({mover.device})"]
         ]
-        self.present = len(movers)  # the consumers that have not left
+        self.present = set(self.lanes)  # it only shrinks, so threads cannot undo each other
         self.transfers = [False] * len(movers)  # per lane: a transfer thread moves its batches
         self.moves_late = False  # the consumer's thread does
         self._has_transform = options.transform is not None
@@ -46,11 +46,11 @@ class Audience:
     def leave(self, lanes: Iterable[Lane], state: State) -> None:
         for lane in lanes:
             lane.leave(state)
-        self.present = sum(lane.is_attended() for lane in self.lanes)
+        self.present.difference_update([lane for lane in self.lanes if not lane.is_attended()])
         self._left.notify()
 
     def disown(self) -> None:
-        self.present = 0
+        self.present.clear()
         for lane in self.lanes:
             lane.disown()
 

@@ -23,6 +23,7 @@ class Barrier:
         self._make = make
         self._first_free = first_free  # members that never started hold nobody up
         self._missed = [0] * members  # passes that went on without each, for that reason
+        self._joined: list[Pass | None] = [None] * members  # since each was last closed
 
     def next_pass(self, members: Sequence[int]) -> Pass | None:
         """Take some members out of their passes, and return the next; None if it is over already.
@@ -35,23 +36,31 @@ class Barrier:
         for each in self.passes:
             lanes = [each.lanes[member] for member in members]
             if all(lane.state is EXPECTED for lane in lanes):
-                return each
+                following = each
+                break
             each.leave(lanes)
-        following = self._make(self.changed)
-        self.passes = [*(each for each in self.passes if each.is_attended()), following]
+        else:
+            following = self._make(self.changed)
+            self.passes = [*(each for each in self.passes if each.is_attended()), following]
+        for member in members:
+            self._joined[member] = following
         return following
 
     def leave(self, member: int) -> None:
         """Take a member out of the pass that it is in, or that the others expect it in."""
+        joined, self._joined[member] = self._joined[member], None
+        if joined is not None:  # even if it has finished, and the others have gone on to the next
+            return joined.leave([joined.lanes[member]])
         if not self.passes:
             self.next_pass([member])
+            self._joined[member] = None
         for each in self.passes:
             if each.lanes[member].is_attended():
                 return each.leave([each.lanes[member]])
         return None
 
     def end_all(self) -> None:
-        self._missed = [0] * len(self._missed)
+        self._missed, self._joined = [0] * len(self._missed), [None] * len(self._joined)
         for each in self.passes:
             each.leave(each.lanes)
 

@@ -6,7 +6,6 @@ one thread or task and one context. So a driver stays, parked, for as long as it
 
 import asyncio
 import contextlib
-import contextvars
 import inspect
 import threading
 from time import perf_counter
@@ -42,7 +41,7 @@ class ThreadDriver:
         self.modes = modes  # of the pass's first wait
         self._producer: Producer | None = producer
         self._jobs = jobs
-        self._context = producer.source.context()
+        self._context, self._in_context = producer.source.context()
         self._claim = threading.Lock()  # an interrupted `start` is repeated, and both may succeed
         self._running = False
 
@@ -87,14 +86,16 @@ class ThreadDriver:
                 if modes != self.modes:  # or it would undo what a generator has set
                     applied.close()
                     applied.enter_context((modes := self.modes).applied())
-                self._context.run(self._pump, producer)
+                with self._in_context:
+                    self._context.run(self._pump, producer)
             except BaseException as error:
                 _explain_thread(error)
                 producer.handle(error)
             finally:
                 producer.rest()
-        if producer.opened:
-            self._context.run(producer.close)
+        if producer.opened and not producer.exhausted:
+            with self._in_context:
+                self._context.run(producer.close)
         producer.close()
 
     def _pump(self, producer: Producer) -> None:
@@ -172,7 +173,7 @@ class TaskDriver:
 
     def start(self) -> None:
         if self.job is None and self._producer is not None:
-            context: contextvars.Context = self._producer.source.context()
+            context, _ = self._producer.source.context()
             task = self.loop.create_task(self._run(), context=context)
             # A loop that closes without cancelling its tasks need not hear about this one.
             task._log_destroy_pending = False  # type: ignore[attr-defined]
@@ -248,7 +249,9 @@ class TaskDriver:
                 _refuse_if_cancelled(producer.source.value)
                 return producer.open()
             with producer.audience.times.fetch:
-                batch = await self._read(producer, reader)
+                batch = END
+                with producer.unless_abandoned():
+                    batch = await self._read(producer, reader)
                 if producer.must_reopen(batch):
                     await reader.aclose()
                     producer.reopen(batch)

@@ -57,6 +57,8 @@ class Handle:
             for epoch in range(first, stop):
                 pipeline.set_epoch(epoch)
                 yield epoch, self
+            if first < stop and not pipeline.latest.is_attended():
+                pipeline.move_to_epoch(stop)  # the last one is over, even if it was left early
 
         return count()
 

@@ -183,7 +183,10 @@ class Lane:
             self.meter.peak_bytes = nbytes
         (queue.staged if for_transfer else queue.ready).append(parcel)
         queue.added += 1
-        (queue.work if for_transfer else queue.arrival).notify()
+        if for_transfer:
+            queue.work.notify()
+        if not (for_transfer and self._depth):  # with no depth, a request may have been miscounted
+            queue.arrival.notify()
         if self.state is not OPEN and self.is_dropping():
             self.discard()
         if timeline.recordings:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from .. import _checks
+from .._sources.ours import Prefetched
 from .._sources.traits import is_from_accelerate
 
 Mode: TypeAlias = Literal["round_robin", "first_free", "broadcast", "split"]
@@ -25,6 +26,7 @@ class Options:
     pin: bool = True
     timeout: float | None = None
     checkpoint: bool = False
+    pack: bool = True
     restart: bool | None = None
     after_error: AfterError = "stop"
     mode: Mode = "round_robin"
@@ -34,7 +36,7 @@ class Options:
         """Refuse wrong values, and return the options in their plain types."""
         _checks.sync_function("transform", self.transform)
         _checks.one_of("after_error", self.after_error, ("stop", "continue"))
-        for name in ("pin", "checkpoint", "drop_last"):
+        for name in ("pin", "checkpoint", "pack", "drop_last"):
             _checks.flag(name, getattr(self, name))
         for name in ("snapshot", "restart"):
             if getattr(self, name) is not None:
@@ -53,6 +55,8 @@ class Options:
 
     def check_against(self, source: Any) -> None:
         has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        if self.checkpoint and not has_state and isinstance(source, Prefetched):
+            raise TypeError("checkpoint=True needs the inner stream to have checkpoint=True too")
         if self.checkpoint and not has_state:
             raise TypeError(
                 "checkpoint=True needs a source with state_dict() and load_state_dict(), which "
@@ -79,5 +83,6 @@ class StreamKeywords(TypedDict, total=False):
     pin: bool
     timeout: float | None
     checkpoint: bool
+    pack: bool
     restart: bool | None
     after_error: AfterError

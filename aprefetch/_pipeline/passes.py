@@ -105,7 +105,8 @@ class Pass:
     def jobs_that_stay(self) -> list[Job | None]:
         """Return the thread or task that is parked for the next pass."""
         driver = self.producer.driver if self.can_hand_over() else None
-        return [driver.job] if isinstance(driver, ThreadDriver | TaskDriver) else []
+        own = [driver.job] if isinstance(driver, ThreadDriver | TaskDriver) else []
+        return [*own, *self.producer.reader.jobs()] if driver else []
 
     def position(self, *, patient: bool = False) -> Position:
         """Return the position up to which every batch has been delivered."""
@@ -135,15 +136,15 @@ class Pass:
         producer = self.producer
         if self._source.starts_next_epoch is False or producer.last_mark is not mark:
             return False
-        if (length := self._source.length()) is not None:
-            return producer.exhausted or mark.batch == length
+        if (length := self._source.length()) is not None and mark.batch < length:
+            return producer.exhausted
 
         def knows() -> bool:
             return producer.last_mark is not mark or not producer.is_wanted()
 
         if patient and self._options.depth and isinstance(producer.driver, ThreadDriver):
             sleep_until(self.lanes[-1].queue.arrival, knows, perf_counter() + _WAIT_FOR_END)
-        return producer.exhausted and producer.last_mark is mark
+        return (producer.exhausted or mark.batch == length) and producer.last_mark is mark
 
     def _driver(self, jobs: Jobs, inline: bool) -> ThreadDriver | TaskDriver | InlineDriver:
         producer, old = self.producer, self.producer.driver

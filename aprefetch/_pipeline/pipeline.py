@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import sys
 import threading
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
@@ -48,6 +49,8 @@ class Pipeline:
             make_mover(device, copy_streams=options.copy_streams, pin=options.pin)
             for device in devices
         ]
+        source.pack = options.pack
+        source.to_gpu = options.pin and all(device.type == "cuda" for device in devices)
         self.loaded_epoch = 0
         self._make_pass = partial(Pass, source, self.movers, options, f"stream {next(_serial)}")
         self._start_afresh()
@@ -115,15 +118,25 @@ class Pipeline:
             sleep_until(turns.changed, is_out, perf_counter() + CLOSE_WAIT)
 
     def set_epoch(self, epoch: int) -> None:
+        self.move_to_epoch(epoch)
+        if self.source.has_epochs():
+            self.wait_for_source()
+            self.source.set_epoch(epoch)
+            if self.options.checkpoint and self.options.restart is False and self._is_mid_epoch():
+                warnings.warn(
+                    "restart=False goes on with an iterator from before this set_epoch, which a "
+                    "saved state cannot reproduce; count your run with steps() instead of epochs()",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+
+    def move_to_epoch(self, epoch: int) -> None:
         with self._lock:
             self.barrier.end_all()
             position = self._position_for_new_pass()
             if epoch != position.epoch and not self.source.keeps:
                 position = position.for_new_pass()
             self._moved = self.latest, position._replace(epoch=epoch)
-        if self.source.has_epochs():
-            self.wait_for_source()
-            self.source.set_epoch(epoch)
 
     def position(self) -> Position:
         position = self._position(patient=True)
@@ -155,9 +168,13 @@ class Pipeline:
         latest, moved = self.latest, self._moved
         return moved[1] if moved and moved[0] is latest else latest.position(patient=patient)
 
+    def _is_mid_epoch(self) -> bool:
+        return self.latest.can_hand_over() and not self.source.goes_on_when_reopened()
+
     def _position_for_new_pass(self) -> Position:
         position = self._position()
-        return position if position.loaded or self.source.keeps else position.for_new_pass()
+        goes_on = self.latest.can_hand_over() or self.source.goes_on_when_reopened()
+        return position if position.loaded or goes_on else position.for_new_pass()
 
     def _start_afresh(self) -> None:
         self.jobs = Jobs()

@@ -9,6 +9,7 @@ sets `_inside` before it looks whether it is wanted, and a consumer leaves befor
 `_inside`, so at least one of them sees the other.
 """
 
+import contextlib
 from typing import Any, Protocol
 
 from .._batch.tree import Flat, flatten
@@ -76,7 +77,7 @@ class Producer:
         return self.source.keeps and not (finished or self.stopped)
 
     def is_wanted(self) -> bool:
-        return self.audience.present > 0 and not (self.ended or self.stopped)
+        return bool(self.audience.present) and not (self.ended or self.stopped)
 
     def is_over(self) -> bool:
         return self.stopped or not (self.audience.present or self.keeps())
@@ -108,7 +109,7 @@ class Producer:
 
     def is_untidy(self) -> bool:
         audience = self.audience
-        if audience.present == len(audience.lanes):
+        if len(audience.present) == len(audience.lanes):
             return False
         return audience.has_garbage() or self._lane_in_the_way() is not None
 
@@ -166,12 +167,10 @@ class Producer:
         self._inside = True
 
     def rest(self) -> None:
-        if not self.is_wanted():
-            if not self.is_done():
-                self.source.leave()
-            self._inside = False
-            turns.changed.notify()
+        if not (self.is_wanted() or self.is_done()):
+            self.source.leave()
         self._inside = False
+        turns.changed.notify()
 
     def is_inside(self) -> bool:
         return self._inside
@@ -185,6 +184,11 @@ class Producer:
             self.source.open(self.reader, start if self._options.checkpoint else None)
         self.opened = True
         return None
+
+    def unless_abandoned(self) -> contextlib.suppress:
+        """Ignore an error of the first read, if that is only to finish an abandoned epoch."""
+        is_old = self._first and self._start.loaded and self._start.at == "abandoned"
+        return contextlib.suppress(*[Exception] * is_old)
 
     def must_reopen(self, batch: Any) -> bool:
         """Look at what a read gave. After a load, the first may belong to the epoch before."""
@@ -209,11 +213,7 @@ class Producer:
             return self.open()
         reader = self.reader
         with self.audience.times.fetch:
-            batch = reader.read()
-            if self._first and self.must_reopen(batch):
-                reader.close()
-                self.reopen(batch)
-                batch = reader.read()
+            batch = self._read_first() if self._first else reader.read()
             mark = None if batch is END else self.mark()
         if batch is not END:
             return self.send(batch, None, mark)
@@ -263,6 +263,16 @@ class Producer:
                 self.source.leave()
             self._closed = True
             turns.changed.notify()
+
+    def _read_first(self) -> Any:
+        batch = END
+        with self.unless_abandoned():
+            batch = self.reader.read()
+        if not self.must_reopen(batch):
+            return batch
+        self.reader.close()
+        self.reopen(batch)
+        return self.reader.read()
 
     def _lane_in_the_way(self) -> Lane | None:
         """Return a lane whose kept batches block the fetch that another consumer waits for."""

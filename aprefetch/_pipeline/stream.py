@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 
 import torch
 
+from .. import _checks
 from .._device.resolve import DeviceLike, resolve_device
 from .._observe.stats import Stats, summarize
 from .._sources.adapt import adapt
@@ -19,6 +20,14 @@ from .pipeline import Lifetime, Pipeline
 T = TypeVar("T")
 U = TypeVar("U")
 T_co = TypeVar("T_co", covariant=True)
+_LOADER_ATTRIBUTES = (
+    "dataset",
+    "sampler",
+    "batch_sampler",
+    "batch_size",
+    "drop_last",
+    "num_workers",
+)
 
 
 class Stream(Handle, Prefetched, Generic[T_co]):
@@ -47,6 +56,17 @@ class Stream(Handle, Prefetched, Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"<aprefetch.Stream of {type(self.source).__name__} to {self.device}>"
+
+    def __getattr__(self, name: str) -> Any:
+        """Offer the source's loader attributes and `set_epoch`, where it has them."""
+        if name in _LOADER_ATTRIBUTES:
+            return getattr(self._own_pipeline(name).source.value, name)
+        if name == "set_epoch" and self._own_pipeline(name).source.has_epochs():
+            return self._set_epoch
+        return self.__getattribute__(name)  # which fails again, and says why
+
+    def _set_epoch(self, epoch: int) -> None:
+        self._pipeline.set_epoch(_checks.whole_number("epoch", epoch, 0))
 
     def stats(self) -> Stats:
         """Say how the current or last pass has gone, and what would make it faster."""
@@ -97,6 +117,7 @@ def stream(
     pin: bool = True,
     timeout: float | None = None,
     checkpoint: bool = False,
+    pack: bool = True,
     restart: bool | None = None,
     after_error: AfterError = "stop",
 ) -> Stream[Any]:
@@ -114,6 +135,7 @@ def stream(
         pin: False uses no pinned memory.
         timeout: Seconds to wait for one batch before `Stalled`, after which the pass goes on.
         checkpoint: Follow the source's state, for `state_dict()`.
+        pack: A DataLoader's workers send their batches through reusable shared memory.
         restart: After an early end, True calls `iter()` again, and False goes on with the batches
             read ahead. None goes on only if the source is its own iterator.
         after_error: "continue" goes on after an error of a fetch or the transform.
@@ -128,6 +150,7 @@ def stream(
         pin=pin,
         timeout=timeout,
         checkpoint=checkpoint,
+        pack=pack,
         restart=restart,
         after_error=after_error,
     ).checked()

@@ -1,5 +1,6 @@
 """Take one lane's batches from the host to its device, and transform them there."""
 
+import contextlib
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from .._device.modes import autocast_off
 from .._device.ordering import Fence
+from .._device.pinned import pinned_bytes
 from .._errors import deliverable
 from .._sync.waiting import sleep
 from .._torch_private import default_device, default_device_set
@@ -36,6 +38,8 @@ class Transfer:
                         self._step()
                 lane.mover.finish()
             except BaseException as error:
+                with contextlib.suppress(RuntimeError):
+                    lane.mover.finish()
                 parcel = Parcel(None, 0)
                 parcel.error, parcel.fatal = deliverable(error, "the device"), True
                 lane.finish_moving(parcel)
@@ -95,6 +99,8 @@ def _move(parcel: Parcel, lane: Lane, options: Options) -> None:
     try:
         with lane.meter.copy:
             parcel.batch = lane.mover.move(parcel.batch)
+        if lane.mover.slots is not None:
+            lane.meter.peak_pinned = max(lane.meter.peak_pinned, pinned_bytes())
         if options.transform is None:
             parcel.fence = lane.mover.seal(parcel.batch, False, None)
         else:

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 
-from .._sync.threads import Jobs
-from .._torch_private import WorkerPool, pending_iterator, persistent_iterator
+from .._sync.threads import Job, Jobs
+from .._torch_private import WorkerPool, collate_fn_of, pending_iterator, persistent_iterator
+from .._transport.packed import Packed
 from . import turns
 from .position import Position
 from .reader import END, Reader
 from .source import Source
-from .traits import is_stock_loader
+from .traits import can_pack, is_stock_loader
 from .workers import Supervisor, WatchedContext, one_start_at_a_time
 
 
@@ -54,6 +55,10 @@ class LoaderSource(Source):
         double = object.__new__(type(loader))
         vars(double).update(vars(loader))
         double.multiprocessing_context = WatchedContext(loader.multiprocessing_context, watch)
+        if self.pack and can_pack(loader):
+            collate = loader.collate_fn
+            collate = collate.__wrapped__ if isinstance(collate, Packed) else collate
+            double.collate_fn = Packed(collate, pins=loader.pin_memory)
         before = dict(vars(double))
         try:
             return call(double)
@@ -74,6 +79,7 @@ class LoaderSource(Source):
     def _save_and_open(self, reader: Reader) -> Any:
         if not self._is_stateful():
             return super()._save_and_open(reader)
+        self._initial = [None]  # for a signal handler that interrupts this thread meanwhile
         reader.open(self.value)  # first, or it would start its workers to answer, unwatched
         return self.save()
 
@@ -92,6 +98,7 @@ class _WorkersReader(Reader):
         self._source = source
         self._jobs = jobs
         self._supervisor: Supervisor | None = None
+        self._packer: Packed | None = None
 
     def open(self, loader: Any) -> None:
         self._value = loader
@@ -115,14 +122,24 @@ class _WorkersReader(Reader):
         if for_good and (supervisor := self._supervisor) is not None:
             supervisor.end_pass()
 
+    def jobs(self) -> list[Job]:
+        return [] if self._supervisor is None else [self._supervisor.job]
+
     def close(self) -> None:
         self._watch(None)
         super().close()
 
     def _watch(self, pool: WorkerPool | None) -> None:
         """Supervise these workers, in place of any that the loader has replaced."""
+        if self._packer is not None:
+            self._packer.to_gpu = False  # a plain loop may be the next to read these workers
         if self._supervisor is not None:
             self._supervisor.shut_down(self._value)
+        packer = collate_fn_of(pool and pool.iterator)
+        is_ours = isinstance(packer, Packed) and packer is not self._value.collate_fn
+        self._packer = packer if is_ours else None
+        if self._packer is not None:
+            self._packer.to_gpu = self._source.to_gpu
         self._supervisor = (
             None if pool is None else Supervisor(pool, self._owner.is_done, self._jobs)
         )

@@ -70,6 +70,12 @@ class PrefetchedSource(Source):
             return super().reader(owner, jobs)
         return _PrefetchedReader(owner)
 
+    def warn_of_going_on(self) -> None:
+        """The inner stream knows its source, and warns if need be."""
+
+    def _parts(self) -> list[Any]:
+        return [self.value]  # which passes `set_epoch` on, when its own source is idle
+
     def _is_async(self) -> bool:
         return bool(self.value._inner_source().is_async)
 
@@ -97,5 +103,5 @@ class _PrefetchedReader(Reader):
             iterator._leave()
 
     def close(self) -> None:
-        if (iterator := self._let_go()) is not None:
+        if (iterator := self._let_go()[0]) is not None:
             iterator.close()

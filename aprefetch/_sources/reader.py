@@ -1,10 +1,11 @@
 """One iterator over a source: open it, read it, cut a read short, and tear it down."""
 
-from collections.abc import AsyncGenerator, Generator
+from inspect import isasyncgenfunction, isgeneratorfunction
 from queue import SimpleQueue
 from typing import Any, Final
 from weakref import proxy
 
+from .._sync.threads import Job
 from .._sync.waiting import Bell
 from .turns import Owner
 
@@ -38,13 +39,18 @@ class Reader:
         """Cut short a read that is no longer wanted, where that can be done."""
 
     def close(self) -> None:
-        """Tear down what `open` made. A source that is its own iterator stays the user's."""
-        if isinstance(iterator := self._let_go(), Generator):
+        """Tear down what `open` made. An iterator that the source had before stays the user's."""
+        iterator, value = self._let_go()
+        if iterator is not None and isgeneratorfunction(getattr(type(value), "__iter__", None)):
             iterator.close()
 
-    def _let_go(self) -> Any:
-        iterator, value, self.iterator, self._value = self.iterator, self._value, None, None
-        return None if iterator is value else iterator
+    def jobs(self) -> list[Job]:
+        """Return the threads that live as long as the reader is open."""
+        return []
+
+    def _let_go(self) -> tuple[Any, Any]:
+        held, self.iterator, self._value = (self.iterator, self._value), None, None
+        return held
 
 
 class AsyncReader(Reader):
@@ -57,5 +63,6 @@ class AsyncReader(Reader):
         return anext(self.iterator)
 
     async def aclose(self) -> None:
-        if isinstance(iterator := self._let_go(), AsyncGenerator):
+        iterator, value = self._let_go()
+        if iterator is not None and isasyncgenfunction(getattr(type(value), "__aiter__", None)):
             await iterator.aclose()

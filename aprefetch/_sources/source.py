@@ -13,6 +13,7 @@ import contextvars
 import copy
 import threading
 import warnings
+from _thread import LockType
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sized
 from functools import partial
@@ -35,6 +36,8 @@ class Source:
     """Any iterable or async iterable. Subclasses know more about their kind."""
 
     fresh = False  # it never writes to a batch that it has yielded
+    pack = True  # a DataLoader's workers are to use our transport
+    to_gpu = False  # only CUDA movers that pin get its batches
     starts_next_epoch: bool | None = None  # when loaded with a finished one; None is unknown
 
     def __init__(self, value: Any, restart: bool | None) -> None:
@@ -48,7 +51,7 @@ class Source:
         self._as_loaded = False  # nothing has touched the source since then
         self._initial: list[Any] = []  # its state from before the first read
         self._lock = threading.RLock()  # a signal handler may interrupt its holder
-        self._context: contextvars.Context | None = None
+        self._context: tuple[contextvars.Context, LockType] | None = None
         self._user: Callable[[], object] = object  # gives None once no user can reach it
         self._lossy: WeakSet[turns.Owner] = WeakSet()
         self._cut_short_here = False
@@ -69,13 +72,19 @@ class Source:
         return None
 
     def has_epochs(self) -> bool:
-        return any(callable(getattr(part, "set_epoch", None)) for part in parts_of(self.value))
+        return any(callable(getattr(part, "set_epoch", None)) for part in self._parts())
 
-    def context(self) -> contextvars.Context:
-        """Return the context to read in: the caller's, but always the same for one iterator."""
-        if self._context is None or not self.keeps:
-            self._context = contextvars.copy_context()
+    def context(self) -> tuple[contextvars.Context, LockType]:
+        """Return the context to read in: the caller's, but always the same for one iterator.
+
+        A thread holds the lock while it is in that context, which only one can be.
+        """
+        if self._context is None or not self.goes_on_when_reopened():
+            self._context = contextvars.copy_context(), threading.Lock()
         return self._context
+
+    def goes_on_when_reopened(self) -> bool:
+        return self.keeps and self._is_one_shot()
 
     def is_idle(self) -> bool:
         return not any(owner.is_leaving() for owner in turns.owners(self.value))
@@ -147,7 +156,7 @@ class Source:
         """Let go of the object here, in its own context: its finalizer may be slow."""
         if self.is_abandoned():
             with contextlib.suppress(RuntimeError):  # a stuck reader is in it, and will do this
-                self.context().run(setattr, self, "value", None)
+                self.context()[0].run(setattr, self, "value", None)
 
     @contextlib.contextmanager
     def teardown_errors_as_warnings(self) -> Iterator[None]:
@@ -218,7 +227,7 @@ class Source:
             self.run_queued()
 
     def _set_epoch(self, epoch: int) -> None:
-        for part in parts_of(self.value):
+        for part in self._parts():
             if callable(getattr(part, "set_epoch", None)):
                 self._epoch, self._as_loaded = epoch, False
                 part.set_epoch(epoch)
@@ -244,6 +253,9 @@ class Source:
         state = self.save()
         reader.open(self.value)
         return state
+
+    def _parts(self) -> list[Any]:
+        return parts_of(self.value)
 
     def _is_async(self) -> bool:
         return not is_sync(self.value)

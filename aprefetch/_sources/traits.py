@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._torch_private import is_loader_iterator
+from .._torch_private import is_loader_iterator, makes_stock_iterators
 
 
 def is_sync(value: Any) -> bool:
@@ -23,6 +23,12 @@ def is_stock_loader(value: Any) -> bool:
     """Tell whether a value is a DataLoader that is iterated by PyTorch's or torchdata's code."""
     stock = ("torch.", "torchdata.")
     return isinstance(value, DataLoader) and type(value).__iter__.__module__.startswith(stock)
+
+
+def can_pack(loader: Any) -> bool:
+    """Tell whether a loader's collated batches go straight from its workers to its consumer."""
+    stock = is_stock_loader(loader) and not hasattr(loader, "__del__")
+    return stock and makes_stock_iterators(loader)
 
 
 def parts_of(value: Any) -> list[Any]:

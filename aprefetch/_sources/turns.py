@@ -5,6 +5,7 @@ comes next, from this stream or another, must not overlap that. Two live passes 
 the user's own affair, as they are with plain loops.
 """
 
+from itertools import compress
 from typing import Any, Protocol
 from weakref import ref
 
@@ -41,9 +42,9 @@ def enter(owner: Owner, value: Any) -> None:
 
 
 def owners(value: Any, before: Owner | None = None) -> list[Owner]:
-    found = []
-    for weak, key in _owners.copy().items():
-        if key == id(value) and (owner := weak()) is not None:
+    found, everyone = [], _owners.copy()
+    for weak in compress(everyone, map(id(value).__eq__, everyone.values())):
+        if (owner := weak()) is not None:
             if owner is before:
                 break
             found.append(owner)

@@ -87,7 +87,7 @@ class Supervisor:
         self._alarm, self._raise_alarm = multiprocessing.Pipe(duplex=False)
         self._shut = False  # the reader has finished with the workers
         self._shutting = Condition()
-        self._job = jobs.spawn("worker supervisor", self._supervise)
+        self.job = jobs.spawn("worker supervisor", self._supervise)
 
     def started(self) -> None:
         self.pool.take_from_sigchld()
@@ -128,7 +128,7 @@ class Supervisor:
             self.pool.shut_down(loader)
 
     def _wait_for_thread(self, deadline: float | None = None) -> None:
-        sleep_until(self._job.ended, lambda: self._job.done, deadline)
+        sleep_until(self.job.ended, lambda: self.job.done, deadline)
 
     def _supervise(self) -> None:
         failure = self._wait_for_death()

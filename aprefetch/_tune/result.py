@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .._transport.packed import Packed
 from .settings import with_keywords
 from .trial import Trial
 
@@ -87,6 +86,5 @@ def _label(trial: Trial) -> str:
         f"prefetch {prefetch}": prefetch not in (None, 2),
         "persistent": settings["persistent_workers"],
         "pinned": settings["pin_memory"],
-        "packed": isinstance(settings.get("collate_fn"), Packed),
     }
     return ", ".join(part for part, applies in parts.items() if applies)

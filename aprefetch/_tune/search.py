@@ -113,8 +113,6 @@ class _Search:
     def _worker_counts(self) -> Iterator[Settings]:
         start = self._given.with_workers(usable_cores())
         yield start
-        yield start._replace(packed=True)  # first, since it changes how many workers are needed
-        start = self._better(start, start._replace(packed=True))
 
         more = start
         while self._may_double(more) and self.spent() < 0.6:
@@ -142,7 +140,7 @@ class _Search:
     def _variations(self, base: Settings) -> Iterator[Settings]:
         changes: list[dict[str, Any]] = []
         if base.num_workers and self._rate(base):
-            changes += [{"packed": True}, {"prefetch_factor": 4 if base.prefetch_factor < 4 else 2}]
+            changes += [{"prefetch_factor": 4 if base.prefetch_factor < 4 else 2}]
             if hasattr(self._loader.dataset, "set_epoch"):
                 self._notes.append(
                     "persistent_workers stays as it is: the dataset's set_epoch does not reach "

@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
 from .._torch_private import forget_iterator
-from .._transport.packed import Packed, packed
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
@@ -24,7 +23,6 @@ class Settings(NamedTuple):
     prefetch_factor: int
     persistent_workers: bool
     pin_memory: bool
-    packed: bool
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Settings":
@@ -33,13 +31,12 @@ class Settings(NamedTuple):
             loader.prefetch_factor or 2,
             loader.persistent_workers,
             loader.pin_memory,
-            isinstance(loader.collate_fn, Packed),
         )
 
     def with_workers(self, count: int) -> "Settings":
         if count:
             return self._replace(num_workers=count)
-        return Settings(0, 2, False, self.pin_memory, False)
+        return Settings(0, 2, False, self.pin_memory)
 
     def keywords(self, loader: DataLoader[Any]) -> dict[str, Any]:
         """Return DataLoader's arguments, with `collate_fn` unless that is the default."""
@@ -50,10 +47,6 @@ class Settings(NamedTuple):
             "pin_memory": self.pin_memory,
         }
         collate = loader.collate_fn
-        if self.packed:
-            collate = packed(collate)
-        elif isinstance(collate, Packed):
-            collate = collate.__wrapped__
         if collate is not (default_convert if loader.batch_sampler is None else default_collate):
             keywords["collate_fn"] = collate
         return keywords
@@ -63,8 +56,6 @@ def with_keywords(loader: DataLoader[Any], keywords: dict[str, Any]) -> DataLoad
     """Copy a loader. Its class's constructor is not called, since a subclass's may differ."""
     changed = copy.copy(loader)
     forget_iterator(changed)
-    if isinstance(changed.collate_fn, Packed):
-        changed.collate_fn = changed.collate_fn.__wrapped__
     vars(changed).update(keywords)
     if not changed.num_workers:
         changed.timeout = 0

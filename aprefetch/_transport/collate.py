@@ -1,0 +1,31 @@
+"""Make `default_collate`, whoever calls it in a worker, stack straight into slots."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._batch.tensors import is_plain
+from .._torch_private import stacking_with
+from .sender import INLINE_WITHOUT_SLOTS, Sender
+
+
+def collate_into(sender: Sender, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+    with stacking_with(partial(_stack, sender)):
+        return collate_fn(samples)
+
+
+def _stack(sender: Sender, tensors: Sequence[Tensor]) -> Tensor | None:
+    """Return None where PyTorch's own rule is to decide, as it does all errors."""
+    first = tensors[0]
+    if not (is_plain(first) and first.is_cpu):
+        return None
+    if not sender.has_slots and first.nbytes * len(tensors) > INLINE_WITHOUT_SLOTS:
+        return None
+    out = sender.empty((len(tensors), *first.shape), first.dtype)
+    try:
+        return torch.stack(tensors, out=out)  # type: ignore[arg-type]
+    except (RuntimeError, TypeError):
+        return None

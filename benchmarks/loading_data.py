@@ -1,0 +1,90 @@
+"""The datasets of the loading benchmarks. The data is synthetic; the files and decoding are real."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+
+class Decoded:
+    """Images of 224x224 from a memory-mapped file, as uint8 or converted to float32."""
+
+    def __init__(self, folder, length, floats):
+        self.path, self.length, self.floats = Path(folder, "images.npy"), length, floats
+        if not self.path.exists():
+            noise = np.random.default_rng(0)
+            np.save(self.path, noise.integers(256, size=(512, 3, 224, 224), dtype=np.uint8))
+        self.images = None
+
+    def __len__(self):
+        return self.length
+
+    def __getstate__(self):
+        return vars(self) | {"images": None}
+
+    def __getitem__(self, index):
+        if self.images is None:
+            self.images = np.asarray(np.load(self.path, mmap_mode="c"))
+        image = torch.from_numpy(self.images[index % 512])
+        return image.float() if self.floats else image, index % 10
+
+
+class ImageNetJpegs:
+    """JPEG files of 500x375, with the usual training transform."""
+
+    def __init__(self, folder, length):
+        from torchvision import transforms
+
+        self.length, self.files = length, [Path(folder, f"{n}.jpg") for n in range(64)]
+        noise = np.random.default_rng(0)
+        for file in self.files:
+            coarse = Image.fromarray(noise.integers(256, size=(37, 50, 3), dtype=np.uint8))
+            coarse.resize((500, 375), Image.BICUBIC).save(file, quality=90)
+        self.transform = transforms.Compose(
+            [
+                transforms.RandomResizedCrop(224),
+                transforms.RandomHorizontalFlip(),
+                transforms.ToTensor(),
+                transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+            ]
+        )
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        with Image.open(self.files[index % 64]) as image:
+            return self.transform(image.convert("RGB")), index % 10
+
+
+class Ready:
+    """Each sample is a dict of tensors that cost nothing to make, so only the transport counts."""
+
+    def __init__(self, length, fields, size, dtype):
+        self.length = length
+        self.sample = {f"field {n}": torch.ones(size, dtype=dtype) for n in range(fields)}
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.sample
+
+
+def workloads(folder):
+    """Return each workload's dataset and batch size."""
+    return {
+        "uint8 images": (Decoded(folder, 64 * 100, floats=False), 64),
+        "float32 images": (Decoded(folder, 64 * 40, floats=True), 64),
+        "JPEGs": (ImageNetJpegs(folder, 64 * 14), 64),
+        "tokens": (Ready(32 * 600, 3, 512, torch.int64), 32),
+        "32 small fields": (Ready(32 * 150, 32, 4, torch.float32), 32),
+    }
+
+
+def touch(batch):
+    """Read one byte of each page, as any use of the batch would."""
+    for part in batch.values() if isinstance(batch, dict) else batch:
+        if part.nbytes > 4096:
+            np.asarray(part).reshape(-1).view(np.uint8)[::4096].max()
