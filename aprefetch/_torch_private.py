@@ -36,7 +36,8 @@ _FORGET_PIDS = _find("torch.utils.data._utils.signal_handling", "_remove_worker_
 _LOADER_ITERATOR = _find("torch.utils.data.dataloader", "_BaseDataLoaderIter") or ()
 _MODE_STACK = _find("torch.overrides", "_get_current_function_mode_stack")
 _DEVICE_MODE = _find("torch.utils._device", "DeviceContext")
-_PROFILER_STATE = vars(torch.autograd.profiler)
+# Looked up for every batch, so not behind a call. The flag is true while the profiler runs.
+PROFILER_STATE, PROFILER_FLAG = vars(torch.autograd.profiler), "_is_profiler_enabled"
 
 
 def pytree_parts(value: Any) -> tuple[Sequence[Any], Callable[[Iterable[Any]], Any]] | None:
@@ -126,10 +127,6 @@ def unlock_default_generator() -> None:
     """In a forked child, free the lock that a thread of the parent may have held."""
     if (lock := _GENERATOR_LOCK) is not None:
         ctypes.memset(torch.default_generator._cdata + lock.start, 0, lock.stop - lock.start)  # type: ignore[attr-defined]
-
-
-def profiler_running() -> bool:
-    return _PROFILER_STATE.get("_is_profiler_enabled") is True
 
 
 def is_loader_iterator(value: Any) -> bool:

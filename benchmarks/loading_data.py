@@ -1,4 +1,4 @@
-"""The datasets of the loading benchmarks. The data is synthetic; the files and decoding are real."""
+"""The loading benchmarks' datasets. The data is synthetic; the files and decoding are real."""
 
 from pathlib import Path
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, strided
 
 from .containers import Make, independent, moves_itself, open_container
 from .tensors import as_tensor, is_numeric
@@ -179,6 +179,18 @@ def flatten(batch: Any) -> Flat:
     if flat.has_arrays:
         flat.leaves = [as_tensor(leaf) for leaf in flat.leaves]
     return flat
+
+
+def bytes_if_simple(batch: Any) -> int | None:
+    """Size a CPU tensor, or a flat list, tuple or dict of them, without taking it apart."""
+    cls = type(batch)
+    parts = batch if cls is tuple or cls is list else batch.values() if cls is dict else (batch,)
+    sizes = {}
+    for part in parts:
+        if type(part) is not Tensor or not part.is_cpu or part.layout is not strided:
+            return None
+        sizes[id(part)] = part.nbytes
+    return sum(sizes.values())
 
 
 def build(spec: Spec, leaves: Sequence[Any], move: Callable[[Node], Any] | None = None) -> Any:

@@ -74,7 +74,8 @@ class Meter:
 
     def begin_wait(self, waiter: object) -> None:
         if not self._waiters:
-            self._device_when_wait_began = self.device_stepping.read(), self._device_moving()
+            if self.device_copying.batch:  # or the device has never been full
+                self._device_when_wait_began = self.device_stepping.read(), self._device_moving()
             self.wait.batch = self.batches
             self.wait.start()
         self._waiters.add(waiter)
@@ -120,7 +121,7 @@ class Meter:
         return self.device_copying.read() + self.device_transforming.read()
 
     def _stepping_during_wait(self) -> float:
-        if not (since := self.wait.since):
+        if not (self.device_copying.batch and (since := self.wait.since)):
             return 0.0
         stepping = self.device_stepping.read() - self._device_when_wait_began[0]
         copying = self._device_moving() - self._device_when_wait_began[1]

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from .._device import nvtx
-from .._torch_private import profiler_running
+from .._torch_private import PROFILER_FLAG, PROFILER_STATE
 
 
 class Span(NamedTuple):
@@ -34,7 +34,7 @@ recordings: list[Recording] = []  # one per open `trace`
 
 
 def watched() -> bool:
-    return bool(recordings) or nvtx.UNDER_NSIGHT or profiler_running()
+    return bool(recordings or nvtx.UNDER_NSIGHT or PROFILER_STATE.get(PROFILER_FLAG))
 
 
 def record(event: Span | Level) -> None:
@@ -60,7 +60,7 @@ class Stopwatch:
             name = f"aprefetch.{self.stage}"
             self._ranges = ExitStack()
             self._ranges.callback(nvtx.open_range(name))
-            if profiler_running():
+            if PROFILER_STATE.get(PROFILER_FLAG):
                 self._ranges.enter_context(torch.profiler.record_function(name))
         self.since = perf_counter()
 

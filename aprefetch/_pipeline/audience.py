@@ -24,6 +24,7 @@ class Audience:
         ]
         self.present = set(self.lanes)  # it only shrinks, so threads cannot undo each other
         self.transfers = [False] * len(movers)  # per lane: a transfer thread moves its batches
+        self.takes_as_is = False  # one lane, on the CPU, with no transform
         self.moves_late = False  # the consumer's thread does
         self._has_transform = options.transform is not None
         self._left = left  # wakes those who wait for this pass to end
@@ -37,6 +38,7 @@ class Audience:
         for lane, old in zip(self.lanes, (before or self).lanes, strict=True):
             lane.begin(lane.queue if before is None else old.leftovers())
         has_work = [lane.mover.device.type != "cpu" or self._has_transform for lane in self.lanes]
+        self.takes_as_is = has_work == [False]
         self.moves_late = inline and has_work[0]
         self.transfers = [
             work and not (inline or lane.mover.moves_on_delivery)

@@ -37,6 +37,7 @@ class Cursor:
         self._holder = ref(holder, lambda _: None)  # with a callback, it is one of its own
         self._inline = inline
         self._started = self._steady = False  # steady: a ready batch needs no more than taking
+        self._is_alone = len(pipeline.movers) == 1 and not (inline or pipeline.options.timeout)
         self._warn_at: float | None = None
         joined = pipeline.next_pass(members, self._holder)
         self._outcome: Literal["ended", "failed"] | None = None if joined else "ended"
@@ -61,7 +62,7 @@ class Cursor:
         lane = self._lane
         if self._steady and lane.state is OPEN:
             lane.release()
-            if (parcel := lane.take()) is not None:
+            if (parcel := lane.take() or self._wait_simply()) is not None:
                 return self._deliver(parcel)
         wait = _Wait(self)
         try:
@@ -78,6 +79,19 @@ class Cursor:
                     sleep(self._conditions(), self.is_ready, wait.deadline())
         finally:
             wait.end()
+
+    def _wait_simply(self) -> Parcel | None:
+        """Sleep once, where there is no deadline to keep and no other member to watch."""
+        if not self._is_alone:
+            return None
+        lane, wait = self._lane, object()
+        lane.ask()
+        try:
+            lane.meter.begin_wait(wait)
+            sleep((lane.queue.arrival,), self.is_ready)
+        finally:
+            lane.meter.end_wait(wait)
+        return lane.take() if lane.state is OPEN else None
 
     async def next_async(self) -> Any:
         """Like `next`. Other tasks always get a turn, and get it before anything is taken."""

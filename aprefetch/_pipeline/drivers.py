@@ -24,9 +24,8 @@ from .._sync.executor import Executor
 from .._sync.threads import Job, Jobs
 from .._sync.waiting import call_on_loop, sleep, sleep_async, sleep_until, wait_for_future
 from .lane import Mark
-from .producer import Producer
+from .producer import POLL, Producer
 
-POLL = 1.0  # seconds between looks for a consumer whose finalizer was cut short by an exception
 _INLINE_BYTES = 2**18  # a task copies this much sooner than it could hand the batch to a thread
 _FETCHES_PER_TURN = 16  # a blocking step leaves the loop few turns, so each must fill the queue
 _cancelled_generators: WeakSet[Any] = WeakSet()
@@ -102,8 +101,11 @@ class ThreadDriver:
         audience, modes = producer.audience, self.modes
         if producer.is_wanted():
             producer.source.run_queued()
+        producer.relay()
         while producer.may_fetch() and producer.audience is audience and self.modes is modes:
             producer.fetch()
+            if self.modes is modes and producer.audience is audience:
+                producer.relay()
 
 
 def _explain_thread(error: BaseException) -> None:

@@ -142,10 +142,10 @@ class Lane:
         return self._asked_for > self.queue.added and self.state is OPEN
 
     def has_room(self) -> bool:
-        if held := self.queue.held():
-            return (held < self._depth and self.queue.nbytes() < self._max_bytes) or (
-                self.is_dropping()
-            )
+        queue = self.queue
+        if held := len(queue.staged) + queue.moving + len(queue.ready):
+            fits = held < self._depth and queue.bytes_in - queue.bytes_out < self._max_bytes
+            return fits or self.is_dropping()
         return self._depth > 0 or self.is_starved()
 
     # Transitions.
@@ -236,7 +236,7 @@ class Lane:
         """Note that the consumer has done with its last batch."""
         if self.meter.step.since:
             self.meter.step.stop()
-        if self.mover.release():
+        if self.mover.slots and self.mover.release():
             self.queue.work.notify()
 
     def ask(self) -> None:
@@ -250,15 +250,18 @@ class Lane:
 
     def take(self) -> Parcel | None:
         queue = self.queue
+        if not queue.ready:
+            return None
         try:
             parcel = queue.ready.popleft()
-        except IndexError:  # or another thread that shares the iterator has just taken it
+        except IndexError:  # another thread that shares the iterator has just taken it
             return None
         queue.bytes_out = parcel.offset
         if parcel.round is not None:
             queue.round_gone = parcel.round
         self.taken += 1
-        queue.room.notify()
+        if queue.room.waiters:
+            queue.room.notify()
         if timeline.recordings:
             self._record_level()
         return parcel

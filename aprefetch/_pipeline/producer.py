@@ -10,22 +10,26 @@ sets `_inside` before it looks whether it is wanted, and a consumer leaves befor
 """
 
 import contextlib
+from time import perf_counter
 from typing import Any, Protocol
 
-from .._batch.tree import Flat, flatten
+from .._batch.tree import Flat, bytes_if_simple, flatten
 from .._device.mover import Deferred
 from .._errors import deliverable
+from .._observe.timeline import watched
 from .._sources import turns
 from .._sources.position import Position
 from .._sources.reader import END, Interrupted
 from .._sources.source import Source
 from .._sources.workers import workers_released
 from .._sync.threads import Jobs
-from .._sync.waiting import Condition
+from .._sync.waiting import Condition, sleep
 from .audience import Audience
-from .lane import DROPPED, FINISHED, KEPT, Lane, Mark, Parcel
+from .lane import DROPPED, FINISHED, KEPT, OPEN, Lane, Mark, Parcel
 from .options import Options
-from .router import ROUTERS
+from .router import ROUTERS, Router
+
+POLL = 1.0  # seconds between looks for a consumer whose finalizer was cut short by an exception
 
 
 class Driver(Protocol):
@@ -67,6 +71,8 @@ class Producer:
         self._inside = self._closing = self._closed = False
         snapshot = not source.fresh if options.snapshot is None else options.snapshot
         self.router = ROUTERS[options.mode](len(audience.lanes), options, snapshot)
+        has_work = snapshot or options.checkpoint or options.keep_on_host
+        self._may_relay = not has_work and type(self.router) is Router
         turns.enter(self, source.value)
 
     # Questions, which any thread may ask.
@@ -215,11 +221,37 @@ class Producer:
         with self.audience.times.fetch:
             batch = self._read_first() if self._first else reader.read()
             mark = None if batch is END else self.mark()
-        if batch is not END:
-            return self.send(batch, None, mark)
-        self.exhausted = True
-        self.close()  # first, so that the source is free once the consumer sees the end
-        return self.finish()
+        return self._finish_fetch(batch, mark)
+
+    def relay(self) -> None:
+        """Fetch as `fetch` does, in fewer steps, for as long as batches need no work at all."""
+        audience, router, read = self.audience, self.router, self.reader.read
+        lane, watch = audience.lanes[0], audience.times.fetch
+        if not (self._may_relay and audience.takes_as_is and lane.meter.batches) or self._first:
+            return None
+
+        def has_news() -> bool:
+            return lane.has_room() or lane.state is not OPEN or self.ended or self.stopped
+
+        while lane.state is OPEN and not (self.ended or self.stopped or watched()):
+            if not lane.has_room():
+                if sleep((audience.room,), has_news, perf_counter() + POLL, self.reader.bell):
+                    continue
+                return None
+            watch.since = started = perf_counter()
+            try:
+                batch = read()
+            finally:
+                watch.since = 0.0
+                watch.total += perf_counter() - started
+            watch.batch += 1
+            if (nbytes := bytes_if_simple(batch)) is None or self.audience is not audience:
+                return self._finish_fetch(batch, None)
+            parcel = Parcel(batch, nbytes)
+            parcel.round = router.routed
+            router.routed += 1
+            lane.put(parcel, False)
+        return None
 
     def send(self, batch: Any, flat: Flat | None, mark: Mark | None) -> None:
         router, audience = self.router, self.audience
@@ -263,6 +295,13 @@ class Producer:
                 self.source.leave()
             self._closed = True
             turns.changed.notify()
+
+    def _finish_fetch(self, batch: Any, mark: Mark | None) -> None:
+        if batch is not END:
+            return self.send(batch, None, mark)
+        self.exhausted = True
+        self.close()  # first, so that the source is free once the consumer sees the end
+        return self.finish()
 
     def _read_first(self) -> Any:
         batch = END

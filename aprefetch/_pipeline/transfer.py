@@ -13,9 +13,9 @@ from .._device.pinned import pinned_bytes
 from .._errors import deliverable
 from .._sync.waiting import sleep
 from .._torch_private import default_device, default_device_set
-from .drivers import POLL
 from .lane import Lane, Parcel
 from .options import Options
+from .producer import POLL
 
 
 class Transfer:

@@ -78,6 +78,6 @@ class Pool:
 
 
 def _round_up(nbytes: int) -> int:
-    """Leave up to an eighth spare, so that batches of nearly one size share their slots."""
-    step = max(1 << max(nbytes.bit_length() - 4, 0), 4096)
+    """Leave up to a sixteenth spare, so that batches of nearly one size share their slots."""
+    step = max(1 << max(nbytes.bit_length() - 5, 0), 4096)
     return -(-nbytes // step) * step

@@ -124,7 +124,7 @@ def test_a_fresh_pinned_tensor_is_not_staged_again():
     for snapshot in (False, True):
         with standin.trace() as calls:
             list(stream([tensor], snapshot=snapshot))
-        assert any(call.name == "cudaHostAlloc" for call in calls) == snapshot
+        assert any(call.name == "cudaHostRegister" for call in calls) == snapshot
 
 
 def test_a_container_is_snapshotted_with_its_attributes():

@@ -52,7 +52,7 @@ def test_broadcast_stages_each_batch_once():
     batch = torch.ones(80 * 2**20, dtype=torch.uint8)  # no cached block is so large
     with standin.trace() as calls:
         list(fan_out([batch], ALL_DEVICES, mode="broadcast").lockstep())
-    assert [call.name for call in calls].count("cudaHostAlloc") == 1
+    assert [call.name for call in calls].count("cudaHostRegister") == 1
     assert len(copies(calls, "pinned>device")) == 4
 
 
