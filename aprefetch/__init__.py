@@ -3,6 +3,7 @@
 from ._batch.normalize import Normalize
 from ._device.to_host import synchronize, to_host
 from ._errors import Overloaded, Stalled
+from ._loader.loader import DataLoader
 from ._observe.stats import Stats
 from ._observe.trace import trace
 from ._pipeline.fan_out import FanOut, fan_out
@@ -18,6 +19,7 @@ from ._tune.search import tune
 __all__ = [
     "Batcher",
     "Channel",
+    "DataLoader",
     "DataPrefetcher",
     "FanOut",
     "Normalize",

@@ -31,6 +31,8 @@ _STOCK_RULES: dict[type, Any] = {
     torch.Tensor: _find("torch.utils.data._utils.collate", "collate_tensor_fn"),
     np.ndarray: _find("torch.utils.data._utils.collate", "collate_numpy_array_fn"),
 }
+_WORKER_MODULE = _find("torch.utils.data._utils", "worker")
+_WORKER_INFO = _find("torch.utils.data._utils.worker", "WorkerInfo")
 _PIN = _find("torch.utils.data._utils.pin_memory", "pin_memory")
 _FORGET_PIDS = _find("torch.utils.data._utils.signal_handling", "_remove_worker_pids")
 _LOADER_ITERATOR = _find("torch.utils.data.dataloader", "_BaseDataLoaderIter") or ()
@@ -70,6 +72,15 @@ def stacking_with(stack: Callable[[Any], torch.Tensor | None]) -> Iterator[None]
 def has_stock_collate_rule(kind: type) -> bool:
     """Tell whether `default_collate` treats a type as it does when nobody has changed it."""
     return kind in _COLLATE_RULES and _COLLATE_RULES[kind] is _STOCK_RULES[kind]
+
+
+def can_set_worker_info() -> bool:
+    return _WORKER_INFO is not None and hasattr(_WORKER_MODULE, "_worker_info")
+
+
+def set_worker_info(**fields: Any) -> None:
+    """Set what `get_worker_info()` returns in this process."""
+    _WORKER_MODULE._worker_info = _WORKER_INFO(**fields)
 
 
 def pin_batch(batch: Any) -> Any:
@@ -184,6 +195,19 @@ class WorkerPool:
 
     def processes(self) -> list[BaseProcess]:
         return list(self.iterator._workers)
+
+    def before_reset(self, call: Callable[[], None] | None) -> None:
+        """Have `call` run before anyone starts a new pass on these persistent workers."""
+        iterator = self.iterator
+
+        def reset(*args: Any, **kwargs: Any) -> None:
+            assert call is not None
+            call()
+            type(iterator)._reset(iterator, *args, **kwargs)
+
+        vars(iterator).pop("_reset", None)
+        if call is not None and self.persistent and hasattr(iterator, "_reset"):
+            iterator._reset = reset
 
     def take_from_sigchld(self) -> None:
         """Keep PyTorch's SIGCHLD handler from raising, on the main thread and at any line."""

@@ -23,7 +23,12 @@ MUTATIONS = {
     "holding borrowed pinned memory": (CUDA, "if staged.untracked:", "if False:", "held_until"),
     "holding a slot": (CUDA, "if staged.untracked:", "if False:", "slot_comes_back"),
     "hiding registered slots": (RECEIVER, "slot.is_pinned() and", "False and", "never_gets"),
-    "finding hidden tensors": (SENDER, "bool(layout.leases) and", "False and", "never_gets"),
+    "finding hidden tensors": (
+        SENDER,
+        "bool(layout.leases or pins) and",
+        "False and",
+        "never_gets",
+    ),
     "sleeping waits": (ORDERING, "blocking=True", "blocking=False", "nothing_spins"),
     "protecting events from forks": (ORDERING, "protect(event)", "pass", "test_forks"),
     "protecting device memory": (ORDERING, "protect(storage :=", "(storage :=", "test_forks"),

@@ -32,7 +32,11 @@ def by_hand(dataset, collate_fn=None, **settings):
     return DataLoader(dataset, collate_fn=collate_fn, **{"num_workers": 1} | settings)
 
 
-READERS = [through_stream, by_hand]
+def our_loader(dataset, device="cpu", **settings):
+    return aprefetch.DataLoader(dataset, device=device, **{"num_workers": 1} | settings)
+
+
+READERS = [through_stream, by_hand, our_loader]
 every_reader = pytest.mark.parametrize("read", READERS)
 
 

@@ -27,7 +27,7 @@ wait_median wait_p99 starved fetch staging copy transform step bottleneck advice
 API = {
     "stream": "(source, device=None, *, depth=8, max_bytes=536870912, copy_streams=2, "
     "transform=None, keep_on_host=(), snapshot=None, pin=True, timeout=None, checkpoint=False, "
-    "pack=True, restart=None, after_error='stop')",
+    "pack=True, restart=None, after_error='stop', own_loop=False)",
     "fan_out": "(source, devices, *, mode='round_robin', drop_last=False, **options)",
     "to_host": "(batch)",
     "synchronize": "(device=None)",
@@ -56,6 +56,14 @@ API = {
         "__init__": "(self, mean, std, *, key=0, dtype=torch.float32, channels_last=False)"
     },
     "DataPrefetcher": {"__init__": "(self, loader, device=None, **options)", "next": "(self)"},
+    "DataLoader": {
+        "set_epoch": "(self, epoch)",
+        "state_dict": "(self)",
+        "load_state_dict": "(self, state)",
+        "stats": "(self)",
+        "close": "(self)",
+        "bad_samples": None,
+    },
     "Stalled": {},
     "Overloaded": {},
 }

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -280,3 +281,40 @@ def test_long_lists_of_scalars_are_copied_and_cut():
     assert got["names"] is not names
     ((left, right),) = fan_out([batch], ["cpu"] * 2, mode="split").lockstep()
     assert (left["names"], right["ids"]) == (names[:10], tuple(range(10, 20)))
+
+
+def test_slots_leave_descriptors_for_the_dataset():
+    code = """
+    import resource, numpy as np, aprefetch
+    from torch.utils.data import DataLoader
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    class Files:
+        def __len__(self): return 900
+        def __getitem__(self, index):
+            with open(np.__file__): return np.zeros(2**16, np.uint8)
+    print(sum(map(len, aprefetch.stream(DataLoader(Files(), 300, num_workers=1, collate_fn=list)))))
+    """
+    assert run_python(*script(code)).strip() == "900"
+
+
+def test_a_plain_loop_takes_over_persistent_workers_from_a_stream():
+    loader = DataLoader(Filled(30), num_workers=2, persistent_workers=True)
+    batches = stream(loader, "cpu")
+    for _ in range(5):
+        next(iter(batches))
+        assert [int(index) for _, index in loader] == list(range(30))
+    next(older := iter(batches))
+    assert len(list(loader)) == 30
+    with pytest.raises(RuntimeError, match="newer loop"):
+        list(older)
+
+
+def test_memory_that_a_walk_would_miss_is_reported():
+    class Tagged(torch.Tensor):
+        pass
+
+    array, tagged = np.zeros(LARGE), torch.zeros(1).as_subclass(Tagged)
+    tagged.source = image = torch.zeros(LARGE)
+    assert not sending._hides_some([array, image, "name"], [array, image])
+    assert sending._hides_some([array, SimpleNamespace(alias=array)], [array])
+    assert sending._hides_some([image, tagged], [image])

@@ -12,13 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .tensors import is_numeric
 from .tree import ATOMS
 
 _NOT_DATA = (type, ModuleType, CodeType, FrameType)  # through these, everything is reachable
 
 
-def reachable_tensors(root: Any) -> tuple[list[Tensor], type | None]:
-    """Return the tensors, and the type of a native object that may hold others out of sight."""
+def reachable_tensors(root: Any, *, arrays: bool = False) -> tuple[list[Tensor], type | None]:
+    """Return the tensors, and the type of a native object that may hold others out of sight.
+
+    With `arrays`, numeric NumPy arrays count as tensors.
+    """
     tensors: list[Tensor] = []
     sealed = None
     seen: dict[int, Any] = {}  # the values keep their ids from being used again
@@ -39,6 +43,8 @@ def reachable_tensors(root: Any) -> tuple[list[Tensor], type | None]:
         elif issubclass(cls, np.ndarray):
             if value.dtype.hasobject:
                 pending += value.ravel().tolist()
+            elif arrays and is_numeric(value):
+                tensors.append(value)
         elif not issubclass(cls, _NOT_DATA):
             pending += gc.get_referents(value)
             if _is_sealed(cls):

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, strided
 
 from .containers import Make, independent, moves_itself, open_container
-from .tensors import as_tensor, is_numeric
+from .tensors import as_tensor, count_bytes, is_numeric
 
 MAX_DEPTH = 64
 ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
@@ -191,6 +191,17 @@ def bytes_if_simple(batch: Any) -> int | None:
             return None
         sizes[id(part)] = part.nbytes
     return sum(sizes.values())
+
+
+def size_of(batch: Any) -> int:
+    """Count a batch's bytes, as far as it can be walked. Nothing is converted or copied."""
+    if (nbytes := bytes_if_simple(batch)) is not None:
+        return nbytes
+    try:
+        leaves = Flat(batch).leaves
+    except ValueError:
+        return 0
+    return sum(count_bytes([x]) if isinstance(x, Tensor) else x.nbytes for x in leaves)
 
 
 def build(spec: Spec, leaves: Sequence[Any], move: Callable[[Node], Any] | None = None) -> Any:

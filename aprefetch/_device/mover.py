@@ -62,6 +62,7 @@ class Mover:
     """Moves batches to the CPU. Each step runs on the thread named in its docstring."""
 
     slots: int | None = None  # most batches on the device, where that is bounded
+    keeps_arrays = False  # on the CPU, where they would otherwise become tensors
     moves_on_delivery = False  # every batch is `Deferred`
 
     def __init__(self, device: torch.device) -> None:
@@ -90,6 +91,10 @@ class Mover:
                 if any(leaf.is_mps for leaf in flat.leaves):
                     return Deferred(flat, snapshot or shared)
                 return Download(flat, copy_host=snapshot or shared).finish()
+        if self.keeps_arrays and flat.has_arrays:
+            if not snapshot:
+                return batch
+            flat = Flat(batch)
         if snapshot or shared:
             return flat.rebuild([copy_leaf(leaf) for leaf in flat.leaves])
         return flat.rebuild(flat.leaves) if flat.has_arrays else batch

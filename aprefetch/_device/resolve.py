@@ -9,16 +9,22 @@ DeviceLike: TypeAlias = str | int | torch.device | None
 CPU = torch.device("cpu")
 
 
-def resolve_device(device: DeviceLike, name: str = "device") -> torch.device:
+def check_device(device: DeviceLike, name: str = "device") -> torch.device | None:
+    """Refuse what is no device, without asking whether this machine has it."""
     if device is None:
-        return resolve_device("cuda") if torch.cuda.is_available() else CPU
+        return None
     hint = "use 'cpu', 'cuda', 'cuda:1', a GPU's index, a torch.device or None"
     if isinstance(device, bool) or not isinstance(device, str | int | torch.device):
         raise TypeError(f"{name}={device!r} is not a device; {hint}")
     try:
-        parsed = torch.device(f"cuda:{device}" if isinstance(device, int) else device)
+        return torch.device(f"cuda:{device}" if isinstance(device, int) else device)
     except RuntimeError:
         raise ValueError(f"{name}={device!r} is not a device; {hint}") from None
+
+
+def resolve_device(device: DeviceLike, name: str = "device") -> torch.device:
+    if (parsed := check_device(device, name)) is None:
+        return resolve_device("cuda") if torch.cuda.is_available() else CPU
     # torch.device keeps only the low byte of an index, so the text is what counts.
     written = str(device).rpartition(":")[2]
     index = int(written) if written.isdigit() else None

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._sources.ours import Pushed
-from .._sources.traits import can_pack
+from .._sources.ours import Loads, Pushed
+from .._sources.traits import can_pack, is_iterable, is_sync
 from .._transport.packed import Packed
 from .machine import usable_cores
 
@@ -22,6 +22,8 @@ class Settings(Protocol):
     def pin(self) -> bool: ...
     @property
     def pack(self) -> bool: ...
+    @property
+    def own_loop(self) -> bool: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,9 +70,16 @@ def advise(evidence: Evidence, source: Any, options: Settings) -> str:
 def _for_source(evidence: Evidence, source: Any, options: Settings) -> list[str]:
     if isinstance(source, Pushed):
         return ["The channel's producers are too slow: add more of them."]
+    if not is_sync(source) and not options.own_loop:
+        return [
+            "The source runs on your loop, so it stands still while a step blocks: pass "
+            "own_loop=True. To read many samples at once, use aprefetch.DataLoader."
+        ]
     if options.depth == 0:
         return ["With depth=0 nothing is read ahead: raise depth, if the run allows it."]
-    if evidence.fetching < 0.8:  # the producer had time to spare, but no room to use it
+    if evidence.fetching < 0.8 and not isinstance(
+        source, Loads
+    ):  # the producer had time to spare, but no room to use it
         if options.max_bytes is not None and evidence.peak_bytes >= options.max_bytes:
             return [f"Read-ahead stops at max_bytes={options.max_bytes}: raise it."]
         return [
@@ -81,7 +90,18 @@ def _for_source(evidence: Evidence, source: Any, options: Settings) -> list[str]
 
     steps = []
     workers, cores = source.num_workers, usable_cores()
-    is_packed = isinstance(source.collate_fn, Packed) or (options.pack and can_pack(source))
+    idle = source._idle_share() if isinstance(source, Loads) else None
+    if idle is not None and idle > 0.5 and workers <= cores and not is_iterable(source.dataset):
+        concurrency = getattr(source, "concurrency", None)
+        return [
+            f"Reading a sample is {idle:.0%} waiting: "
+            + (f"raise concurrency from {concurrency}." if concurrency else "set concurrency=64.")
+        ]
+    is_packed = (
+        isinstance(source, Loads)
+        or isinstance(source.collate_fn, Packed)
+        or (options.pack and can_pack(source))
+    )
     if workers and evidence.small_tensors >= 4 and not is_packed:
         steps.append(
             f"Each batch has {evidence.small_tensors} small tensors, and each crosses from the "
@@ -96,6 +116,10 @@ def _for_source(evidence: Evidence, source: Any, options: Settings) -> list[str]
         )
     if isinstance(source.dataset, IterableDataset):
         return [*steps, "An IterableDataset must shard itself by worker, or its data repeats."]
+    if not isinstance(source, Loads):
+        steps.append(
+            "For a dataset that waits on I/O, aprefetch.DataLoader's concurrency costs less."
+        )
     return [*steps, "aprefetch.tune(loader) measures the choices."]
 
 

@@ -38,6 +38,7 @@ class Cursor:
         self._inline = inline
         self._started = self._steady = False  # steady: a ready batch needs no more than taking
         self._is_alone = len(pipeline.movers) == 1 and not (inline or pipeline.options.timeout)
+        self._shares_the_loop = pipeline.source.needs_a_loop()
         self._warn_at: float | None = None
         joined = pipeline.next_pass(members, self._holder)
         self._outcome: Literal["ended", "failed"] | None = None if joined else "ended"
@@ -98,7 +99,7 @@ class Cursor:
         lane = self._lane
         if self._steady and lane.queue.ready:
             lane.release()
-            await asyncio.sleep(0)
+            await (self._timed_turn() if self._shares_the_loop else asyncio.sleep(0))
             if lane.state is OPEN and (parcel := lane.take()) is not None:
                 return self._deliver(parcel)
         running_loop()
@@ -116,6 +117,15 @@ class Cursor:
                         return batch
         finally:
             wait.end()
+
+    async def _timed_turn(self) -> None:
+        """The source's task works in this turn, and that is the consumer's waiting."""
+        meter, wait = self._lane.meter, object()
+        try:
+            meter.begin_wait(wait)
+            await asyncio.sleep(0)
+        finally:
+            meter.end_wait(wait)
 
     def is_ready(self) -> bool:
         """Tell whether there is anything to do but wait."""

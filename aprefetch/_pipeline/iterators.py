@@ -87,11 +87,12 @@ def sync_iterator(
     lifetime: Lifetime, members: Sequence[int], kind: type[Cursor] = Cursor
 ) -> BatchIterator[T_co]:
     source, options = lifetime.pipeline.source, lifetime.pipeline.options
-    if source.is_async:
+    if source.needs_a_loop():
         raise TypeError(
-            f"the source ({type(source.value).__name__}) is async-only: use `async for`, not `for`"
+            f"the source ({type(source.value).__name__}) is async-only: use `async for`, not "
+            "`for`, or pass own_loop=True"
         )
-    inline = options.depth == 0 and options.timeout is None
+    inline = options.depth == 0 and options.timeout is None and not source.is_async
     iterator: BatchIterator[T_co] = BatchIterator(lifetime, members, kind, inline)
     if inline:
         iterator._cursor.open()

@@ -5,9 +5,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, TypedDict
 
+from torch.utils.data import DataLoader
+
 from .. import _checks
-from .._sources.ours import Prefetched
-from .._sources.traits import is_from_accelerate
+from .._sources.ours import Loads, Prefetched
+from .._sources.traits import is_async_dataset, is_from_accelerate
 
 Mode: TypeAlias = Literal["round_robin", "first_free", "broadcast", "split"]
 AfterError: TypeAlias = Literal["stop", "continue"]
@@ -29,6 +31,8 @@ class Options:
     pack: bool = True
     restart: bool | None = None
     after_error: AfterError = "stop"
+    own_loop: bool = False
+    keeps_arrays: bool = False  # on the CPU, as a DataLoader does
     mode: Mode = "round_robin"
     drop_last: bool = False
 
@@ -36,7 +40,7 @@ class Options:
         """Refuse wrong values, and return the options in their plain types."""
         _checks.sync_function("transform", self.transform)
         _checks.one_of("after_error", self.after_error, ("stop", "continue"))
-        for name in ("pin", "checkpoint", "pack", "drop_last"):
+        for name in ("pin", "checkpoint", "pack", "own_loop", "drop_last"):
             _checks.flag(name, getattr(self, name))
         for name in ("snapshot", "restart"):
             if getattr(self, name) is not None:
@@ -63,6 +67,9 @@ class Options:
                 f"{type(source).__name__} lacks; torchdata's StatefulDataLoader is a DataLoader "
                 "that has them"
             )
+        is_pytorchs = isinstance(source, DataLoader) and not isinstance(source, Loads)
+        if is_pytorchs and is_async_dataset(source.dataset):
+            warn_of_coroutines("the loader's dataset returns coroutines")
         if self.depth and is_from_accelerate(source):
             warnings.warn(
                 "a loader prepared by Accelerate flags the end of the epoch as it is read, so "
@@ -70,6 +77,15 @@ class Options:
                 "same",
                 stacklevel=3,
             )
+
+
+def warn_of_coroutines(cause: str) -> None:
+    warnings.warn(
+        f"{cause}, which a stream does not await; aprefetch.DataLoader reads an async dataset, "
+        "many samples at once",
+        RuntimeWarning,
+        stacklevel=4,
+    )
 
 
 class StreamKeywords(TypedDict, total=False):
@@ -86,3 +102,4 @@ class StreamKeywords(TypedDict, total=False):
     pack: bool
     restart: bool | None
     after_error: AfterError
+    own_loop: bool

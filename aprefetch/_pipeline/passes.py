@@ -15,10 +15,11 @@ from .._sources.source import Source
 from .._sync.threads import Job, Jobs
 from .._sync.waiting import Condition, running_loop, sleep_until
 from .audience import Audience
-from .drivers import InlineDriver, TaskDriver, ThreadDriver
+from .drivers import InlineDriver, ThreadDriver
 from .lane import DROPPED, FINISHED, KEPT, Lane, Mark, State
 from .options import Options
 from .producer import Producer
+from .task_drivers import OwnLoopDriver, TaskDriver
 from .transfer import Transfer
 
 _WAIT_FOR_END = 0.1  # seconds that a checkpoint waits to learn whether its batch was the last
@@ -152,11 +153,13 @@ class Pass:
             return old if isinstance(old, InlineDriver) else InlineDriver(producer)
         movers = [lane.mover for lane in self.lanes]
         modes = Modes.current(max(movers, key=lambda mover: mover.slots is not None))
-        if isinstance(old, ThreadDriver) or (
+        if isinstance(old, ThreadDriver | OwnLoopDriver) or (
             isinstance(old, TaskDriver) and old.loop is running_loop() and not old.is_spent()
         ):
             old.modes = modes
             return old
+        if self._source.is_async and self._source.own_loop:
+            return OwnLoopDriver(producer, jobs, modes)
         if self._source.is_async:
             return TaskDriver(producer, jobs, modes, running_loop())
         return ThreadDriver(producer, jobs, modes)

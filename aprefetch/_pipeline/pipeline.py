@@ -49,7 +49,9 @@ class Pipeline:
             make_mover(device, copy_streams=options.copy_streams, pin=options.pin)
             for device in devices
         ]
-        source.pack = options.pack
+        for mover in self.movers:
+            mover.keeps_arrays = options.keeps_arrays
+        source.pack, source.own_loop = options.pack, options.own_loop
         source.to_gpu = options.pin and all(device.type == "cuda" for device in devices)
         self.loaded_epoch = 0
         self._make_pass = partial(Pass, source, self.movers, options, f"stream {next(_serial)}")

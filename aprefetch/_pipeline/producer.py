@@ -10,10 +10,12 @@ sets `_inside` before it looks whether it is wanted, and a consumer leaves befor
 """
 
 import contextlib
+import inspect
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Protocol
 
-from .._batch.tree import Flat, bytes_if_simple, flatten
+from .._batch.tree import Flat, bytes_if_simple, flatten, opaque_values
 from .._device.mover import Deferred
 from .._errors import deliverable
 from .._observe.timeline import watched
@@ -26,7 +28,7 @@ from .._sync.threads import Jobs
 from .._sync.waiting import Condition, sleep
 from .audience import Audience
 from .lane import DROPPED, FINISHED, KEPT, OPEN, Lane, Mark, Parcel
-from .options import Options
+from .options import Options, warn_of_coroutines
 from .router import ROUTERS, Router
 
 POLL = 1.0  # seconds between looks for a consumer whose finalizer was cut short by an exception
@@ -98,6 +100,10 @@ class Producer:
 
     def can_run(self) -> bool:
         return self.driver is not None and self.driver.can_run()
+
+    def delivery(self) -> Callable[[], tuple[int, bool]]:
+        lane = self.audience.lanes[0]
+        return lambda: (lane.taken, lane.state is FINISHED)
 
     def blocker(self) -> Condition | None:
         """Return what the next fetch has to wait for, if anything."""
@@ -260,6 +266,8 @@ class Producer:
             flat = flat or flatten(batch)
             if not audience.times.staging.batch:
                 audience.times.describe(flat.leaves)
+                if any(map(inspect.iscoroutine, opaque_values(flat.spec))):
+                    warn_of_coroutines("the source yields coroutines")
             parcels = router.stage(batch, flat, audience.lanes, chosen)
         self.last_mark = mark
         self._put(router.number(audience.lanes, chosen, parcels, mark))

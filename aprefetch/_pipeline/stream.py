@@ -120,6 +120,7 @@ def stream(
     pack: bool = True,
     restart: bool | None = None,
     after_error: AfterError = "stop",
+    own_loop: bool = False,
 ) -> Stream[Any]:
     """Read `source` ahead, off the event loop, and deliver its batches on `device`.
 
@@ -139,6 +140,7 @@ def stream(
         restart: After an early end, True calls `iter()` again, and False goes on with the batches
             read ahead. None goes on only if the source is its own iterator.
         after_error: "continue" goes on after an error of a fetch or the transform.
+        own_loop: Read an async source on a private loop, which runs while a step blocks yours.
     """
     options = Options(
         depth=depth,
@@ -153,6 +155,7 @@ def stream(
         pack=pack,
         restart=restart,
         after_error=after_error,
+        own_loop=own_loop,
     ).checked()
     adapter = adapt(source, options.restart)
     options.check_against(source)

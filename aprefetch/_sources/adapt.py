@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .loader import LoaderSource
-from .ours import Prefetched, PrefetchedSource, Pushed, PushedSource
+from .ours import Loads, LoadsSource, Prefetched, PrefetchedSource, Pushed, PushedSource
 from .source import Source
 from .traits import is_sync
 
@@ -18,6 +18,8 @@ def adapt(value: Any, restart: bool | None) -> Source:
         return PushedSource(value, restart)
     if isinstance(value, Prefetched):
         return PrefetchedSource(value, restart)
+    if isinstance(value, Loads):
+        return LoadsSource(value, restart)
     if isinstance(value, DataLoader):
         return LoaderSource(value, restart)
     return Source(value, restart)

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 
-from .._sync.threads import Job, Jobs
+from .._sync.threads import CLOSE_WAIT, Job, Jobs
+from .._sync.waiting import sleep_until
 from .._torch_private import WorkerPool, collate_fn_of, pending_iterator, persistent_iterator
 from .._transport.packed import Packed
 from . import turns
@@ -15,6 +17,11 @@ from .reader import END, Reader
 from .source import Source
 from .traits import can_pack, is_stock_loader
 from .workers import Supervisor, WatchedContext, one_start_at_a_time
+
+_TAKEN_OVER = (
+    "a newer {} has taken over this loader's persistent workers; give each stream its own loader, "
+    "or share one with fan_out"
+)
 
 
 class LoaderSource(Source):
@@ -33,12 +40,7 @@ class LoaderSource(Source):
             return super().reader(owner, jobs)
         if self.value.persistent_workers:  # there is one set of workers, and one iterator
             for older in turns.owners(self.value, before=owner):
-                older.fail(
-                    RuntimeError(
-                        "a newer stream has taken over this loader's persistent workers; give each "
-                        "stream its own loader, or share one with fan_out"
-                    )
-                )
+                older.fail(RuntimeError(_TAKEN_OVER.format("stream")))
         return _WorkersReader(self, owner, jobs)
 
     def may_own_workers(self) -> bool:
@@ -111,6 +113,7 @@ class _WorkersReader(Reader):
             self._watch(WorkerPool.behind(self.iterator))
         if self._supervisor is not None:
             self._supervisor.started()
+            self._supervisor.pool.before_reset(self._give_way)
 
     def read(self) -> Any:
         return self._unless_workers_fail(next, self.iterator, END)
@@ -129,12 +132,20 @@ class _WorkersReader(Reader):
         self._watch(None)
         super().close()
 
+    def _give_way(self) -> None:
+        """A plain loop is starting on the same workers, and this reader may still be in a fetch."""
+        if self._packer is not None:
+            self._packer.to_gpu = False
+        self._owner.fail(RuntimeError(_TAKEN_OVER.format("loop")))
+        sleep_until(turns.changed, lambda: self.iterator is None, perf_counter() + CLOSE_WAIT)
+
     def _watch(self, pool: WorkerPool | None) -> None:
         """Supervise these workers, in place of any that the loader has replaced."""
         if self._packer is not None:
             self._packer.to_gpu = False  # a plain loop may be the next to read these workers
         if self._supervisor is not None:
             self._supervisor.shut_down(self._value)
+            self._supervisor.pool.before_reset(None)
         packer = collate_fn_of(pool and pool.iterator)
         is_ours = isinstance(packer, Packed) and packer is not self._value.collate_fn
         self._packer = packer if is_ours else None

@@ -1,14 +1,16 @@
 """Adapters for this package's own objects, whose reads can be called off."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
 from .._errors import Stalled
-from .._sync.threads import Jobs
+from .._sync.threads import Jobs, OurThread
 from .._sync.waiting import Bell
+from .position import Position
 from .reader import END, Interrupted, Reader
 from .source import Source
 from .turns import Owner
@@ -33,6 +35,34 @@ class Prefetched(ABC):
     @abstractmethod
     def _inner_source(self) -> Source:
         """Return the adapter that its pipeline reads."""
+
+
+class Reading(NamedTuple):
+    """Who reads a pass of our `DataLoader`."""
+
+    threaded: bool = False  # not the trainer's thread
+    to_gpu: bool = False  # only CUDA movers get the batches
+    # Gives how many batches and errors the consumer has had, and whether it has seen the end.
+    delivery: Callable[[], tuple[int, bool]] | None = None
+
+
+class Loads:
+    """Has workers and epochs of its own, as our `DataLoader` has."""
+
+    def _open(self, how: Reading) -> Any:
+        """Return an iterator, which has `_leave()` and `close()`."""
+        raise NotImplementedError
+
+    def _is_fresh(self) -> bool:
+        raise NotImplementedError
+
+    def _finish_epoch(self) -> None:
+        """Count the epoch of a state that was just loaded as over."""
+        raise NotImplementedError
+
+    def _idle_share(self) -> float | None:
+        """Return how much of the time that making batches took was spent waiting."""
+        return None
 
 
 class PushedSource(Source):
@@ -77,7 +107,7 @@ class PrefetchedSource(Source):
         return [self.value]  # which passes `set_epoch` on, when its own source is idle
 
     def _is_async(self) -> bool:
-        return bool(self.value._inner_source().is_async)
+        return bool(self.value._inner_source().needs_a_loop())
 
     def _is_one_shot(self) -> bool:
         return bool(self.value._inner_source().keeps)
@@ -105,3 +135,48 @@ class _PrefetchedReader(Reader):
     def close(self) -> None:
         if (iterator := self._let_go()[0]) is not None:
             iterator.close()
+
+
+class LoadsSource(Source):
+    """Our `DataLoader`. It knows by itself what follows the state of a finished epoch."""
+
+    starts_next_epoch = True
+
+    def __init__(self, value: Loads, restart: bool | None) -> None:
+        super().__init__(value, restart)
+        self.fresh = value._is_fresh()
+        self._guessing = False
+
+    def reader(self, owner: Owner, jobs: Jobs) -> Reader:
+        return _LoadsReader(owner, self.to_gpu)
+
+    def may_own_workers(self) -> bool:
+        return True
+
+    def open(self, reader: Reader, start: Position | None) -> None:
+        self.run_queued()
+        if start is not None and start.loaded and start.at in ("end", "abandoned"):
+            self.value._finish_epoch()
+        super().open(reader, start and start._replace(loaded=False))
+
+    def must_reopen(self, start: Position, first: Any) -> bool:
+        return False
+
+    def _parts(self) -> list[Any]:
+        return [self.value]
+
+
+class _LoadsReader(_PrefetchedReader):
+    """Tells the loader who reads it, and stops only when it cannot go on."""
+
+    def __init__(self, owner: Owner, to_gpu: bool) -> None:
+        super().__init__(owner)
+        self._to_gpu = to_gpu
+
+    def open(self, value: Any) -> None:
+        threaded = isinstance(threading.current_thread(), OurThread)
+        self.iterator = value._open(Reading(threaded, self._to_gpu, self._owner.delivery()))
+
+    def survives(self, error: Exception) -> bool | None:
+        goes_on = getattr(self.iterator, "_goes_on", None)
+        return None if goes_on is None or goes_on() else False

@@ -20,6 +20,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary, ref
 
+from .._sync.loop import PrivateLoop
 from .._sync.threads import Jobs
 from . import turns
 from .position import Position
@@ -37,6 +38,7 @@ class Source:
 
     fresh = False  # it never writes to a batch that it has yielded
     pack = True  # a DataLoader's workers are to use our transport
+    own_loop = False  # an async source is read on a private loop
     to_gpu = False  # only CUDA movers that pin get its batches
     starts_next_epoch: bool | None = None  # when loaded with a finished one; None is unknown
 
@@ -53,6 +55,7 @@ class Source:
         self._lock = threading.RLock()  # a signal handler may interrupt its holder
         self._context: tuple[contextvars.Context, LockType] | None = None
         self._user: Callable[[], object] = object  # gives None once no user can reach it
+        self._loop: PrivateLoop | None = None
         self._lossy: WeakSet[turns.Owner] = WeakSet()
         self._cut_short_here = False
         self._suspects: dict[str, Any] = {}  # iterators that it held after such a pass
@@ -62,7 +65,7 @@ class Source:
 
     def may_own_workers(self) -> bool:
         """Tell whether freeing the object might have to wait for a DataLoader's workers."""
-        return isinstance(self.value, Iterator)
+        return isinstance(self.value, Iterator) or self._loop is not None
 
     def length(self) -> int | None:
         """Return how many batches an epoch has. An iterator's length may be what is left."""
@@ -82,6 +85,15 @@ class Source:
         if self._context is None or not self.goes_on_when_reopened():
             self._context = contextvars.copy_context(), threading.Lock()
         return self._context
+
+    def needs_a_loop(self) -> bool:
+        return self.is_async and not self.own_loop
+
+    def private_loop(self) -> PrivateLoop:
+        """Return one loop for all passes, since the source's clients may be bound to it."""
+        if self._loop is None:
+            self._loop = PrivateLoop()
+        return self._loop
 
     def goes_on_when_reopened(self) -> bool:
         return self.keeps and self._is_one_shot()
@@ -133,7 +145,7 @@ class Source:
         return self._user() is None
 
     def in_forked_child(self) -> None:
-        self._lock, self._context = threading.RLock(), None
+        self._lock, self._context, self._loop = threading.RLock(), None, None
 
     # The reader's side.
 
@@ -157,6 +169,9 @@ class Source:
         if self.is_abandoned():
             with contextlib.suppress(RuntimeError):  # a stuck reader is in it, and will do this
                 self.context()[0].run(setattr, self, "value", None)
+            loop, self._loop = self._loop, None
+            if loop is not None:
+                loop.close()
 
     @contextlib.contextmanager
     def teardown_errors_as_warnings(self) -> Iterator[None]:

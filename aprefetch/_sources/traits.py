@@ -4,7 +4,7 @@ import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from .._torch_private import is_loader_iterator, makes_stock_iterators
 
@@ -29,6 +29,36 @@ def can_pack(loader: Any) -> bool:
     """Tell whether a loader's collated batches go straight from its workers to its consumer."""
     stock = is_stock_loader(loader) and not hasattr(loader, "__del__")
     return stock and makes_stock_iterators(loader)
+
+
+def inner_datasets(dataset: Any) -> list[Any]:
+    """Return the datasets under PyTorch's wrappers, such as `random_split` and `+` make."""
+    if isinstance(dataset, Subset):
+        return inner_datasets(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        found = (inner for part in dataset.datasets for inner in inner_datasets(part))
+        return list({id(inner): inner for inner in found}.values())
+    return [dataset]
+
+
+def is_iterable(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or is_async_iterable_dataset(dataset)
+
+
+def is_async_dataset(dataset: Any) -> bool:
+    """Tell whether a dataset's samples have to be awaited."""
+    if is_async_iterable_dataset(dataset):
+        return True
+    kinds = map(type, [dataset, *inner_datasets(dataset)])
+    methods = (getattr(k, name, None) for k in kinds for name in ("__getitem__", "__getitems__"))
+    return any(map(inspect.iscoroutinefunction, methods))
+
+
+def is_async_iterable_dataset(dataset: Any) -> bool:
+    """One with both protocols is read as PyTorch would read it."""
+    method = getattr(type(dataset), "__iter__", None)
+    has_iter = method is not None and not getattr(method, "__isabstractmethod__", False)
+    return isinstance(dataset, AsyncIterable) and not has_iter
 
 
 def parts_of(value: Any) -> list[Any]:

@@ -5,6 +5,7 @@ comes next, from this stream or another, must not overlap that. Two live passes 
 the user's own affair, as they are with plain loops.
 """
 
+from collections.abc import Callable
 from itertools import compress
 from typing import Any, Protocol
 from weakref import ref
@@ -27,6 +28,9 @@ class Owner(Protocol):
 
     def can_run(self) -> bool:
         """Tell whether waiting for it could help. A task's loop may have stopped."""
+
+    def delivery(self) -> Callable[[], tuple[int, bool]]:
+        """Return what counts the parcels that the first consumer has had, and sees its end."""
 
     def fail(self, error: BaseException) -> None:
         """Stop reading, and give the consumers this error after the batches so far."""

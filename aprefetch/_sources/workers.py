@@ -26,7 +26,7 @@ from .._sync.waiting import Condition, sleep_until
 from .._torch_private import WorkerPool, owns_workers
 
 GRACE = 0.75  # seconds that workers get to finish their batch once the pass has ended
-_PERSISTENT_GRACE = 1.4  # these are worth keeping, so they get all that closing can spare
+PERSISTENT_GRACE = 1.4  # these are worth keeping, so they get all that closing can spare
 _SETTLE = 0.05  # PyTorch tells a worker to leave just before it notes that it did
 _STARTING_POLL = 0.005  # for new workers
 _POLL = 1.0  # for an end of the pass whose alarm was lost to an exception
@@ -132,7 +132,7 @@ class Supervisor:
 
     def _supervise(self) -> None:
         failure = self._wait_for_death()
-        deadline = perf_counter() + (_PERSISTENT_GRACE if self.pool.persistent else GRACE)
+        deadline = perf_counter() + (PERSISTENT_GRACE if self.pool.persistent else GRACE)
         if failure is None and not sleep_until(self._shutting, lambda: self._shut, deadline):
             failure = "the DataLoader's workers were stuck when the pass ended"
         if failure is not None:

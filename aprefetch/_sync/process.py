@@ -65,9 +65,19 @@ def _watch(pid: int, ppid: int, sentinel: int | None) -> None:
     start_new_thread(watch, ())
 
 
+def start_worker(worker: multiprocessing.process.BaseProcess) -> None:
+    """Start a process of ours, with the same care on any thread."""
+    try:
+        _forking.worker = True
+        worker.start()
+    finally:
+        vars(_forking).pop("worker", None)
+    workers.add(worker)
+
+
 def _before_fork() -> None:
     # Until the child has let go of the wakeup descriptor, its signals would reach our loop.
-    if isinstance(threading.current_thread(), threads.OurThread):
+    if isinstance(threading.current_thread(), threads.OurThread) or hasattr(_forking, "worker"):
         _forking.parent = os.getpid()
         _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 
@@ -78,6 +88,7 @@ def _restore_signals() -> None:
 
 
 def _in_child() -> None:
+    vars(_forking).pop("worker", None)
     if hasattr(_forking, "mask"):
         signal.set_wakeup_fd(-1)
         _watch(os.getpid(), _forking.parent, None)  # it may be the worker of a hidden loader

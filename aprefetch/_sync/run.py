@@ -20,11 +20,11 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
     else:
         coroutine.close()
         raise RuntimeError("an event loop is already running, as in a notebook; use `await` here")
-    with asyncio.Runner(loop_factory=_loop_factory()) as runner:
+    with asyncio.Runner(loop_factory=loop_factory()) as runner:
         return runner.run(coroutine)
 
 
-def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
+def loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
     try:
         import uvloop
     except ImportError:

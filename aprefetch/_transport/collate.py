@@ -13,11 +13,11 @@ from .sender import INLINE_WITHOUT_SLOTS, Sender
 
 
 def collate_into(sender: Sender, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
-    with stacking_with(partial(_stack, sender)):
+    with stacking_with(partial(stack_into, sender)):
         return collate_fn(samples)
 
 
-def _stack(sender: Sender, tensors: Sequence[Tensor]) -> Tensor | None:
+def stack_into(sender: Sender, tensors: Sequence[Tensor]) -> Tensor | None:
     """Return None where PyTorch's own rule is to decide, as it does all errors."""
     first = tensors[0]
     if not (is_plain(first) and first.is_cpu):

@@ -49,7 +49,7 @@ class Packed:
         if isinstance(batch, Envelope):  # from a `packed()` further in
             return batch
         # Packed here, where a failure reaches the consumer; in the queue's thread it would hang.
-        return Envelope(self._key, key, sender.pid, sender.pack(batch))
+        return Envelope(self._key, key, sender.pid, sender.pack(batch, pins=self._pins))
 
     def __repr__(self) -> str:
         name = getattr(self.__wrapped__, "__name__", None) or repr(self.__wrapped__)

@@ -41,7 +41,8 @@ class Sender:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return tensor_on(storage_over(lease), dtype, shape)
 
-    def pack(self, batch: Any) -> Message:
+    def pack(self, batch: Any, *, pins: bool = False) -> Message:
+        """With `pins`, the receiver wants to know of hidden tensors even if they are small."""
         body = io.BytesIO()
         pickler = _Pickler(body, self.has_slots)
         pickler.dump(batch)
@@ -50,7 +51,7 @@ class Sender:
         for lease in layout.leases:  # only now, when nothing more can fail
             lease.slot.state = SENT
         self._pool.end_batch()
-        hidden = bool(layout.leases) and _hides_some(batch, values)
+        hidden = bool(layout.leases or pins) and _hides_some(batch, values)
         return body.getvalue(), leaves, layout.blocks, hidden
 
     def _lease(self, nbytes: int) -> Lease | None:
@@ -175,4 +176,5 @@ def _hides_some(batch: Any, values: list[Any]) -> bool:
     found = set(map(id, flat.leaves))
     if not found.issuperset(map(id, values)):
         return True
-    return bool(reachable_tensors(list(opaque_values(flat.spec)))[0])
+    attributes = [getattr(each, "__dict__", None) for each in flat.leaves]
+    return bool(reachable_tensors([*opaque_values(flat.spec), attributes], arrays=True)[0])

@@ -8,12 +8,14 @@ Invariant: a slot is written only while it is `FREE` and no lease of it lives in
 """
 
 import ctypes
+import errno
 import functools
 import mmap
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ import torch
 FREE, SENT, RETIRED = range(3)  # the header's first byte; a retired slot is never used again
 _STATE, _MAPPED, _PINNED = range(3)  # the header's bytes
 _HEADER = mmap.PAGESIZE
+_holding_descriptors: WeakSet["Slot"] = WeakSet()
 _libc: Any = None
 if sys.platform == "linux":
     # Python's own mmap holds a descriptor, and some of its builds lack os.memfd_create.
@@ -73,6 +76,9 @@ class Slot:
     @classmethod
     def create(cls, size: int) -> "Slot":
         """Make a slot that another process can `open`."""
+        # Most of the descriptors must stay free for the dataset.
+        if 4 * len(_holding_descriptors) >= os.sysconf("SC_OPEN_MAX"):
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         descriptor = _checked(_libc.memfd_create(b"aprefetch", 1))  # closed on exec
         try:
             os.posix_fallocate(descriptor, 0, _HEADER + size)  # or a shortage is a later SIGBUS
@@ -81,6 +87,7 @@ class Slot:
             os.close(descriptor)
             raise
         slot.descriptor, slot.inode = descriptor, os.fstat(descriptor).st_ino
+        _holding_descriptors.add(slot)
         return slot
 
     @classmethod
@@ -119,6 +126,7 @@ class Slot:
     def close_descriptor_once_mapped(self) -> None:
         if self.descriptor >= 0 and self._header[_MAPPED]:
             descriptor, self.descriptor = self.descriptor, -1
+            _holding_descriptors.discard(self)
             os.close(descriptor)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -126,6 +134,7 @@ class Slot:
             return
         if self.descriptor >= 0:
             os.close(self.descriptor)
+        self._header = (ctypes.c_uint8 * 3)(RETIRED)  # in a cycle, a lease may be finalized later
         if self.unpin is None:
             self._unmap()
         else:

@@ -86,5 +86,6 @@ def _label(trial: Trial) -> str:
         f"prefetch {prefetch}": prefetch not in (None, 2),
         "persistent": settings["persistent_workers"],
         "pinned": settings["pin_memory"],
+        f"concurrency {settings.get('concurrency')}": settings.get("concurrency"),
     }
     return ", ".join(part for part, applies in parts.items() if applies)

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from .. import _checks
+from .._loader.loader import DataLoader as OurLoader
 from .._observe.machine import free_memory, usable_cores
-from .._sources.traits import is_from_accelerate
+from .._sources.traits import is_from_accelerate, is_iterable
 from .result import Tuning
 from .settings import Settings
 from .trial import Measurement, Trial
@@ -74,7 +75,7 @@ class _Search:
         self._budget = budget
         self._given = Settings.of(loader)
         self._notes: list[str] = []
-        if isinstance(loader.dataset, IterableDataset):
+        if is_iterable(loader.dataset):
             self._notes.append(
                 f"num_workers stays {self._given.num_workers}: an IterableDataset that does not "
                 "shard itself repeats its data under more workers, and one that does changes its "
@@ -102,7 +103,7 @@ class _Search:
     def plan(self) -> Iterator[Settings]:
         """Yield the settings to measure. Each choice looks at the results so far."""
         yield self._given
-        if isinstance(self._loader.dataset, IterableDataset):
+        if is_iterable(self._loader.dataset):
             yield from self._variations(self._given)
         else:
             yield from self._worker_counts()
@@ -113,6 +114,11 @@ class _Search:
     def _worker_counts(self) -> Iterator[Settings]:
         start = self._given.with_workers(usable_cores())
         yield start
+        for concurrency in self._concurrencies():  # first, since it changes how many workers help
+            yield (more := start._replace(concurrency=concurrency))
+            if self._rate(more) < self._rate(start) * _WORTH_DOUBLING:
+                break
+            start = more
 
         more = start
         while self._may_double(more) and self.spent() < 0.6:
@@ -131,6 +137,18 @@ class _Search:
         best = self._best(self.measured)
         if 1 < best.num_workers <= _MOST_WORKERS * 2 // 3:
             yield best.with_workers(best.num_workers * 3 // 2)
+
+    def _concurrencies(self) -> list[int]:
+        loader = self._loader
+        if not isinstance(loader, OurLoader):
+            return []
+        least = loader._refreshed().settings.recipe.concurrency
+        if loader.seed is not None and not least:
+            self._notes.append("concurrency stays off: with it, seed fixes only the shuffle.")
+            return []
+        if not least:
+            self._notes.append("concurrency needs a __getitem__ that is safe to call from threads.")
+        return [count for count in (8, 32, 128, 512) if count > least]
 
     def _best(self, candidates: Collection[Settings]) -> Settings:
         """Return the cheapest of the settings that are within noise of the fastest."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
+from .._loader.loader import DataLoader as OurLoader
 from .._torch_private import forget_iterator
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -23,6 +24,7 @@ class Settings(NamedTuple):
     prefetch_factor: int
     persistent_workers: bool
     pin_memory: bool
+    concurrency: int = 0  # only our own loader has it
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Settings":
@@ -31,12 +33,13 @@ class Settings(NamedTuple):
             loader.prefetch_factor or 2,
             loader.persistent_workers,
             loader.pin_memory,
+            (loader.concurrency or 0) if isinstance(loader, OurLoader) else 0,
         )
 
     def with_workers(self, count: int) -> "Settings":
         if count:
             return self._replace(num_workers=count)
-        return Settings(0, 2, False, self.pin_memory)
+        return Settings(0, 2, False, self.pin_memory, self.concurrency)
 
     def keywords(self, loader: DataLoader[Any]) -> dict[str, Any]:
         """Return DataLoader's arguments, with `collate_fn` unless that is the default."""
@@ -46,6 +49,8 @@ class Settings(NamedTuple):
             "persistent_workers": self.persistent_workers,
             "pin_memory": self.pin_memory,
         }
+        if isinstance(loader, OurLoader):
+            keywords["concurrency"] = self.concurrency or None
         collate = loader.collate_fn
         if collate is not (default_convert if loader.batch_sampler is None else default_collate):
             keywords["collate_fn"] = collate

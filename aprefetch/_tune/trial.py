@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from .._device.download import QueuedWork
 from .._errors import Stalled
+from .._loader.loader import DataLoader as OurLoader
 from .._observe.machine import memory_of
 from .._pipeline.stream import Stream, stream
 from .._torch_private import WorkerPool, persistent_iterator
@@ -168,6 +169,8 @@ def _workers_ended(loader: DataLoader[Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        if (pool := WorkerPool.behind(persistent_iterator(loader))) is not None:
+        if isinstance(loader, OurLoader):
+            loader.close()
+        elif (pool := WorkerPool.behind(persistent_iterator(loader))) is not None:
             pool.kill(reading=lambda: False)
             pool.shut_down(loader)

@@ -10,10 +10,10 @@ from aprefetch import fan_out, stream
 
 from .. import standin
 from ..helpers import refilled, run_python, script, wait_until_clean
-from ..readers import LARGE, Filled, through_stream
-from .gpu import DEVICE, Sink, copies, slow_copies, standin_only, synchronize_all
+from ..readers import LARGE, Filled, our_loader, through_stream
+from .gpu import ALL_DEVICES, DEVICE, Sink, copies, slow_copies, standin_only, synchronize_all
 
-GPU_READERS = pytest.mark.parametrize("read", [through_stream])
+GPU_READERS = pytest.mark.parametrize("read", [through_stream, our_loader])
 
 
 def read_all(batches, count, size=LARGE):
@@ -123,3 +123,18 @@ def test_pinned_memory_is_close_to_the_bytes_in_flight(snapshot):
     print(stats.pinned_bytes / (stats.peak_bytes + 3 * batch.nbytes))  # some are being copied
     """
     assert 0 < float(run_python(*script(code))) <= 1.25
+
+
+def test_our_loader_resolves_its_device_at_each_pass_and_follows_deliveries():
+    loader = our_loader(Filled(9), "cuda", keep_on_host=[1], transform=lambda batch: batch[::-1])
+    for device in ALL_DEVICES[:2]:
+        with torch.cuda.device(device):
+            index, image = next(iter(loader))
+        assert (index.device.type, image.device) == ("cpu", device)
+        assert loader.state_dict()["batch"] == 1
+
+
+def test_our_loader_pins_for_the_cpu_and_feeds_a_stream():
+    loader = our_loader(Filled(9), pin_memory=True, persistent_workers=True)
+    assert read_all(stream(loader, DEVICE), 9) == list(range(9))
+    assert [(x.is_pinned(), int(x[0, 0])) for x, _ in loader] == [(True, n) for n in range(9)]

@@ -1,0 +1,1 @@
+"""`DataLoader`: order and seeds, our own workers, and concurrent reads."""

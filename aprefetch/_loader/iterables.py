@@ -1,0 +1,153 @@
+"""Make the batches of one copy of an iterable dataset, from its start or from where it was."""
+
+import contextlib
+import copy
+import inspect
+import time
+from collections import deque
+from typing import Any
+
+from .._sources.reader import END, Interrupted
+from .._transport.collate import collate_into
+from .._transport.sender import Sender
+from .reads import AsyncReads, Read, Reads
+from .settings import Recipe
+from .work import Outcome, Progress
+
+_AHEAD = 2  # batches that an async dataset is read ahead by
+
+
+def has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+class IterableFetcher:
+    """One iteration of the dataset."""
+
+    reads: Reads | None = None
+
+    def __init__(self, recipe: Recipe, sender: Sender | None, start: Progress) -> None:
+        self._recipe, self._sender = recipe, sender
+        self._size = (recipe.batch_size or 1) if recipe.batched else 1
+        self._batches, self._ended = start.batches, start.ended
+        self._state = start.state
+        self._to_replay = 0 if start.state or start.ended else start.batches
+        self._iterator: Any = None
+        if not start.ended:
+            self._open()
+
+    def fetch(self) -> Outcome:
+        while self._to_replay:
+            self._to_replay, self._batches = self._to_replay - 1, self._batches - 1
+            self._fetch()
+        return self._fetch()
+
+    def close(self) -> None:
+        self._iterator = None
+
+    def _fetch(self) -> Outcome:
+        outcome, recipe = Outcome(), self._recipe
+        cpu, wall = time.thread_time(), time.perf_counter()
+        try:
+            samples = [] if self._ended else self._take()
+            self._ended = len(samples) < self._size
+            if not samples or (self._ended and recipe.drop_last):
+                outcome.exhausted = True
+            else:
+                outcome.batch = self._collate(samples if recipe.batched else samples[0])
+        except Interrupted:
+            raise
+        except Exception as error:
+            outcome.error = error
+        self._batches += not outcome.exhausted
+        outcome.progress = Progress(self._batches, self._state, self._ended)
+        outcome.cpu, outcome.wall = time.thread_time() - cpu, time.perf_counter() - wall
+        try:
+            return outcome
+        finally:
+            del outcome  # or it would make a cycle with the traceback of its error
+
+    def _collate(self, samples: Any) -> Any:
+        if self._sender is None:
+            return self._recipe.collate_fn(samples)
+        return collate_into(self._sender, self._recipe.collate_fn, samples)
+
+    def _open(self) -> None:
+        self._begin(iter)
+
+    def _begin(self, iterate: Any) -> None:
+        dataset, state = self._recipe.dataset, copy.deepcopy(self._state or {})
+        if "dataset" in state:
+            dataset.load_state_dict(state["dataset"])
+        self._iterator = iterate(dataset)
+        if "iterator" in state:
+            self._iterator.load_state_dict(state["iterator"])
+        holders = {"dataset": dataset, "iterator": self._iterator}
+        if self._iterator is dataset:
+            del holders["iterator"]
+        self._holders = {name: holder for name, holder in holders.items() if has_state(holder)}
+
+    def _take(self) -> list[Any]:
+        samples: list[Any] = []
+        while len(samples) < self._size and (sample := next(self._iterator, END)) is not END:
+            samples.append(sample)
+        self._state = self._save()
+        return samples
+
+    def _save(self) -> Any:
+        """A dataset that cannot give its state is replayed, with a warning, if it is resumed."""
+        if self._holders:
+            with contextlib.suppress(Exception):
+                return copy.deepcopy({k: v.state_dict() for k, v in self._holders.items()})
+        return None
+
+
+class AsyncIterableFetcher(IterableFetcher):
+    """One iteration of a dataset with `__aiter__`, in one task on a private loop."""
+
+    def close(self) -> None:
+        if self.reads is not None:
+            self.reads.close()
+
+    def _open(self) -> None:
+        self.reads = AsyncReads(self._recipe.dataset, 1, retries=0, at_exit=self._close_iterator)
+        self._ran_out = False
+        self._asked: deque[Read] = deque()
+        for _ in range(_AHEAD):
+            self._ask()
+
+    def _ask(self) -> None:
+        assert self.reads is not None
+        self._asked.append(read := Read(self._take_async, None))
+        self.reads.start([read])
+
+    def _take(self) -> list[Any]:
+        assert self.reads is not None
+        self.reads.wait(self._asked[0])
+        read = self._asked.popleft()
+        self._ask()
+        if read.error is not None:
+            self._ended = self._iterator is None  # it could not even be opened
+            errors, read.error = [read.error], None
+            raise errors.pop()  # a local would make a cycle with the traceback
+        samples, self._state = read.value
+        return list(samples)
+
+    async def _take_async(self, _: None) -> tuple[list[Any], Any]:
+        if self._iterator is None:
+            self._begin(aiter)
+        samples: list[Any] = []
+        while not self._ran_out and len(samples) < self._size:
+            if (sample := await anext(self._iterator, END)) is END:
+                self._ran_out = True
+            else:
+                samples.append(sample)
+        return samples, self._save()
+
+    async def _close_iterator(self) -> None:
+        if inspect.isasyncgen(self._iterator):
+            await self._iterator.aclose()
+
+
+def open_iterable(recipe: Recipe, sender: Sender | None, start: Progress) -> IterableFetcher:
+    return (AsyncIterableFetcher if recipe.is_async else IterableFetcher)(recipe, sender, start)

@@ -1,0 +1,80 @@
+"""What is asked of whoever makes a batch, and what comes back."""
+
+import pickle
+import traceback
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Work(NamedTuple):
+    """One batch of a map-style dataset."""
+
+    number: int  # in its epoch
+    indices: Any  # as the sampler gave them: a list, or one index if there is no batching
+    size: int
+    position: int  # how many samples of the epoch come before
+    digest: int  # of the epoch's order, up to and including this batch
+    key: int | None = None  # with `position`, seeds each sample
+    spares: tuple[Any, ...] = ()  # neighbours in the order, to replace bad samples with
+    careful: bool = False  # say which sample is being read, since one may kill the worker
+    lethal: tuple[tuple[int, str], ...] = ()  # those known to, by offset, with how it died
+
+
+class Progress(NamedTuple):
+    """How far one copy of an iterable dataset has been read."""
+
+    batches: int = 0
+    state: Any = None  # its own, if it has one
+    ended: bool = False
+
+
+@dataclass(slots=True)
+class Outcome:
+    """A batch or its error, with what went wrong on the way."""
+
+    batch: Any = None
+    error: Any = None  # an exception, or on its way from a worker a `RemoteError`
+    index: Any = None  # of the sample that raised
+    bad: list[tuple[Any, Any]] = field(default_factory=list)  # replaced samples, and their errors
+    retried: list[tuple[Any, str]] = field(default_factory=list)
+    progress: Progress | None = None
+    exhausted: bool = False  # the iterable had no more, so there is no batch
+    cpu: float = 0.0  # seconds that making it took
+    wall: float = 0.0
+
+
+class _Verbatim(str):
+    """A `KeyError` shows the repr of its message."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class RemoteError(NamedTuple):
+    """A worker's exception, worded as PyTorch words it. The object itself may not pickle."""
+
+    kind: type[BaseException]
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException, worker: int, index: Any = None) -> "RemoteError":
+        lines = [f"Caught {type(error).__name__} in DataLoader worker process {worker}."]
+        if index is not None:
+            lines.append(f"It was reading the sample at index {index}.")
+        lines.append("Original " + "".join(traceback.format_exception(error)))
+        return cls(next(filter(_pickles, type(error).__mro__)), "\n".join(lines))
+
+    def rebuild(self) -> BaseException:
+        try:
+            if getattr(self.kind, "message", None):
+                return self.kind(message=self.message)  # type: ignore[call-arg]
+            return self.kind(_Verbatim(self.message) if self.kind is KeyError else self.message)
+        except Exception:  # its constructor wants more
+            return RuntimeError(self.message)
+
+
+def _pickles(kind: type) -> bool:
+    try:
+        return issubclass(kind, BaseException) and bool(pickle.dumps(kind))
+    except (pickle.PicklingError, AttributeError):
+        return False

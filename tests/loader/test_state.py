@@ -1,0 +1,201 @@
+"""Saving and resuming a loader. The run that was never stopped is the reference."""
+
+import io
+import itertools
+import json
+import pickle
+import random
+
+import pytest
+import torch
+from torch.utils import data
+
+from aprefetch import DataLoader, stream
+
+from ..helpers import ROOT, values
+from .datasets import Augmented, Counting, Sharded, Stateful, rows, seed_everything
+
+KINDS = {
+    "seed": lambda **k: DataLoader(Augmented(10), 3, True, seed=1, **k),
+    "generator": lambda **k: DataLoader(range(10), 3, True, generator=torch.Generator(), **k),
+    "global RNG": lambda **k: DataLoader(range(10), 3, True, **k),
+    "distributed": lambda **k: DataLoader(
+        range(20), 3, sampler=data.DistributedSampler(range(20), 2, 1), **k
+    ),
+    "iterable": lambda **k: DataLoader(Stateful(12), 2, **k),
+    "transform": lambda **k: DataLoader(Augmented(10), 3, True, seed=1, transform=list, **k),
+}
+WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+
+
+def stored(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def train(loader, first=0, saves=None):
+    """Run up to epoch 2, and save after each batch and each epoch."""
+    seen = []
+
+    def save():
+        if saves is not None:
+            saves.append((len(seen), stored(loader.state_dict()), torch.get_rng_state()))
+
+    save()
+    for epoch in range(first, 2):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            seen += rows([batch])
+            save()
+        save()
+    return seen
+
+
+@pytest.mark.parametrize("workers", WORKERS, ids=["none", "two", "persistent"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_resuming_anywhere_gives_the_run_that_was_never_stopped(kind, workers):
+    seed_everything(0)
+    whole = train(KINDS[kind](**workers), saves=(saves := []))
+    for done, state, rng in saves:
+        loader = KINDS[kind](**workers)
+        loader.load_state_dict(state)
+        assert stored(loader.state_dict()) == state
+        torch.set_rng_state(rng)
+        got = train(loader, state["epoch"])
+        assert got[: len(whole) - done] == whole[done:], done
+        assert len(got) == len(whole) - done or kind == "iterable"
+
+
+@pytest.mark.parametrize("kind", ["seed", "generator", "iterable"])
+def test_a_state_from_after_the_last_batch_resumes_with_the_next_epoch(kind):
+    loader, resumed = KINDS[kind](), KINDS[kind]()
+    for _ in loader:
+        state = loader.state_dict()
+    resumed.load_state_dict(state)
+    assert [rows(resumed), rows(resumed)] == [rows(loader), rows(loader)]
+
+
+def test_no_sample_is_loaded_twice_and_the_workers_may_change():
+    loader = DataLoader(Augmented(40), 4, True, seed=3, num_workers=1)
+    first = rows(itertools.islice(iterator := iter(loader), 3))
+    resumed = DataLoader(dataset := Counting(40), 4, True, seed=3, num_workers=3)
+    resumed.load_state_dict(loader.state_dict())
+    assert rows(resumed) == rows(iterator)
+    delivered = {index for batch in first for index in batch[0]}
+    assert list(dataset.counts) == [int(index not in delivered) for index in range(40)]
+
+
+def test_a_state_loads_on_another_rank_and_does_not_grow():
+    def make(length, rank):
+        return DataLoader(range(length), 2, sampler=data.DistributedSampler(range(length), 2, rank))
+
+    def state_of(loader):
+        loader.sampler.set_epoch(4)
+        whole = rows(itertools.islice(iterator := iter(loader), 2))
+        return loader.state_dict(), whole, iterator
+
+    (other := make(12, 1)).load_state_dict(state_of(make(12, 0))[0])
+    assert rows(other) == rows(state_of(make(12, 1))[2])
+    small, large = (len(pickle.dumps(state_of(make(n, 0))[0])) for n in (12, 10**5))
+    assert large < small + 50
+
+
+def test_batches_out_of_order_are_each_delivered_once():
+    class Slow(Augmented):
+        gate = torch.multiprocessing.Event()
+
+        def __getitem__(self, index):
+            assert index != 1 or self.gate.wait(30)
+            return index
+
+    loader, resumed, last = (DataLoader(Slow(14), num_workers=2, in_order=False) for _ in range(3))
+    seen = values(itertools.islice(iterator := iter(loader), 4))
+    resumed.load_state_dict(loader.state_dict())
+    Slow.gate.set()
+    seen += values(itertools.islice(iterator := iter(resumed), 5))
+    last.load_state_dict(resumed.state_dict())
+    iterator.close()
+    assert sorted(seen + values(last)) == list(range(14))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_iterable_with_no_state_is_replayed_with_a_warning(workers):
+    loader, resumed = (DataLoader(Sharded(20), 2, num_workers=workers) for _ in range(2))
+    list(itertools.islice(iterator := iter(loader), 3))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(RuntimeWarning, match="read again and skipped"):
+        assert rows(resumed) == rows(iterator)
+
+
+def test_an_order_that_cannot_be_reproduced_is_an_error():
+    class Unrepeatable:
+        def __iter__(self):
+            return iter(random.SystemRandom().sample(range(99), 99))
+
+    loader = DataLoader(range(99), 9, sampler=Unrepeatable())
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="order is not the one"):
+            list(loader)
+
+
+def test_setting_an_earlier_epoch_than_the_loaded_one_warns():
+    (loader := KINDS["seed"]()).set_epoch(3)
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(RuntimeWarning, match="discards the state"):
+        loader.set_epoch(0)
+    assert rows(loader) == rows(KINDS["seed"]())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda state: [],
+        lambda state: state | {"version": 2},
+        lambda state: state | {"batch": -1},
+        lambda state: state | {"extra": 1},
+        lambda state: state | {"generators": [[1, 2]]},
+        lambda state: state | {"workers": [3]},
+        lambda state: {key: state[key] for key in list(state)[:-2]},
+        lambda state: state | {"loader": state["loader"] | {"batch_size": 4}},
+        lambda state: state | {"loader": state["loader"] | {"seed": 2}},
+        lambda state: stream(KINDS["seed"](), checkpoint=True).state_dict(),
+    ],
+)
+def test_a_wrong_state_is_refused_before_anything_changes(damage):
+    first = rows([next(iterator := iter(loader := KINDS["seed"]()))])
+    with pytest.raises((TypeError, ValueError), match="state"):
+        loader.load_state_dict(damage(loader.state_dict()))
+    assert first + rows(iterator) == rows(KINDS["seed"]())
+
+
+def test_the_stored_state_of_version_1_loads():
+    fixture = json.loads((ROOT / "tests/fixtures/loader-state-v1.json").read_text())
+    (loader := KINDS["seed"]()).load_state_dict(fixture["state"])
+    assert loader.state_dict() == fixture["state"]
+    assert rows(loader) == fixture["rest"]
+
+
+async def test_under_async_for_the_state_follows_deliveries():
+    loader, resumed = (KINDS["seed"](num_workers=1) for _ in range(2))
+    await anext(iterator := aiter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert rows([batch async for batch in iterator]) == rows(resumed)
+    assert (loader.state_dict()["epoch"], loader.state_dict()["batch"]) == (1, 0)
+
+
+@pytest.mark.parametrize("kind", ["seed", "generator", "distributed"])
+def test_a_stream_over_the_loader_resumes_anywhere(kind):
+    def run(state=None):
+        batches, seen = stream(KINDS[kind](num_workers=1), "cpu", checkpoint=True), []
+        if state:
+            batches.load_state_dict(state)
+        for _, each in batches.epochs(2):
+            seen.append((None, batches.state_dict()))
+            seen += [(rows([batch]), batches.state_dict()) for batch in each]
+        return seen
+
+    whole = run()
+    for done, (_, state) in enumerate(whole):
+        assert [b for b, _ in run(state) if b] == [b for b, _ in whole[done + 1 :] if b], done
