@@ -33,13 +33,20 @@ class Order:
 
     def __init__(self, settings: Settings, epoch: int, batches: Iterator[Any]) -> None:
         key = None if settings.seed is None else rngs.mix(settings.seed, epoch, settings.rank())
+        self._cut_short = False
         self.digest = 0  # of the batches that were skipped
         self._works = _numbered(batches, settings.recipe.batched, key)
         if reach := min(settings.recipe.max_bad_samples, _MOST_SPARES):
             self._works = _with_spares(self._works, settings.recipe.batched, reach)
 
     def take(self) -> Work | None:
-        return next(self._works, None)
+        if self._cut_short:
+            raise RuntimeError("an exception interrupted the sampler; start a new pass")
+        try:
+            return next(self._works, None)
+        except BaseException as error:  # such as Ctrl-C, after which it would seem to have run out
+            self._cut_short = not isinstance(error, Exception)
+            raise
 
     def skip_to(
         self, position: Position, settings: Settings, passed: Callable[[Work], None]

@@ -92,7 +92,7 @@ class Pool:
         self.workers: list[_Worker] = []
         self.guesses: deque[Task] = deque()  # the first batches of the next epoch
         self.failure: str | None = None
-        self.changing = self.closed = False
+        self.changing = self.closed = self.is_stuck = False
         self.on_outcome: Callable[[Task], None] | None = None
         self._numbers = itertools.count(1)
         self._replaced = 0
@@ -173,12 +173,12 @@ class Pool:
         self.changing = False
         return came
 
-    def close(self, grace: float = GRACE) -> None:
+    def close(self) -> None:
         """Let the workers finish their batch, and kill those that take too long."""
         if self.closed or self.pid != os.getpid():
             return
         self._abort()
-        deadline = perf_counter() + grace
+        deadline = perf_counter() + (0 if self.is_stuck else GRACE)
         for worker in self.workers:
             left = max(deadline - perf_counter(), 0)
             if not multiprocessing.connection.wait([worker.process.sentinel], left):

@@ -67,6 +67,7 @@ class Pooled(Schedule):
                 if deadlines[0] < deadlines[1]:
                     raise TimedOut(timeout)
                 pool.failure = "the DataLoader's workers were stuck when the pass ended"
+                pool.is_stuck = self._settings.persistent  # which have had their time
                 raise Interrupted
             self._while_waiting()
             if pool.poll(left):

@@ -4,6 +4,7 @@ import gc
 import types
 
 import pytest
+import torch
 from torch.utils.data import DataLoader, default_collate
 
 from aprefetch import fan_out, stream

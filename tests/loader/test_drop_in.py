@@ -1,6 +1,7 @@
 """With none of its own options, `aprefetch.DataLoader` is PyTorch's, bit for bit."""
 
 import copy
+import gc
 import inspect
 import itertools
 import pickle
@@ -135,7 +136,9 @@ def assert_identical(got, expected):
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 @pytest.mark.parametrize("seed", range(60))
 def test_random_loaders_give_pytorchs_batches_errors_and_draws(seed):
-    assert_identical(record(DataLoader, seed), record(data.DataLoader, seed))
+    expected = record(data.DataLoader, seed)
+    gc.collect()  # its errors leave its workers in a cycle
+    assert_identical(record(DataLoader, seed), expected)
 
 
 @pytest.mark.parametrize("context", ["forkserver", "spawn"])
