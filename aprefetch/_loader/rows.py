@@ -5,15 +5,15 @@ is left for `default_collate` is a list of rows that are already stacked. A samp
 is left as it is, and the usual stacking copies them all or raises PyTorch's error.
 """
 
-import ctypes
 from collections.abc import Sequence
+from operator import is_
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._batch.tensors import is_numeric, is_plain
+from .._batch.tensors import is_numeric, is_plain, short_memmove
 from .._torch_private import has_stock_collate_rule
 from .._transport.sender import Sender
 
@@ -27,7 +27,7 @@ class Rows:
         self.in_use = sender.has_slots and all(map(has_stock_collate_rule, (Tensor, np.ndarray)))
         self._sender = sender
         self._count = count
-        self._columns: dict[tuple[Any, ...], tuple[Tensor, Sequence[Tensor], bool]] = {}
+        self._columns: dict[tuple[Any, ...], _Column] = {}
 
     def place(self, sample: Any, row: int) -> Any:
         """Return the sample, with its large tensors and arrays replaced by their rows."""
@@ -36,31 +36,53 @@ class Rows:
         return placed
 
     def stacked(self, tensors: Sequence[Tensor]) -> Tensor | None:
-        for whole, rows, _ in self._columns.values():
-            if list(map(id, rows)) == list(map(id, tensors)):
-                return whole
+        for column in self._columns.values():
+            if len(tensors) == self._count and all(map(is_, column.rows, tensors)):
+                return column.whole
         return None
 
     def _place(self, value: Any, path: tuple[Any, ...], row: int) -> Any:
         kind = type(value)
+        if kind is Tensor or kind is np.ndarray:
+            if not row and _is_worth_it(value):
+                self._columns[path] = _Column(self._sender, self._count, value)
+            column = self._columns.get(path)
+            return value if column is None else column.fill(row, value)
         if kind is tuple or kind is list:
             if len(value) > 64 or len(path) > 8:
                 return value
             return kind([self._place(part, (*path, n), row) for n, part in enumerate(value)])
         if kind is dict and len(path) <= 8:
             return {key: self._place(part, (*path, key), row) for key, part in value.items()}
-        is_array = kind is np.ndarray and is_numeric(value)
-        if not (is_array or (kind is Tensor and value.is_cpu and is_plain(value))):
+        return value
+
+
+def _is_worth_it(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return is_numeric(value) and value.nbytes >= _WORTH_IT
+    return value.is_cpu and is_plain(value) and value.nbytes >= _WORTH_IT
+
+
+class _Column:
+    """One tensor of the batch."""
+
+    def __init__(self, sender: Sender, count: int, first: Any) -> None:
+        self._takes_arrays = isinstance(first, np.ndarray)  # as `default_collate` then does
+        first = torch.as_tensor(first, device="cpu")
+        self.whole = sender.empty((count, *first.shape), first.dtype)
+        self.rows = self.whole.unbind()
+        self._form = first.shape, first.dtype
+        self._address, self._nbytes = self.whole.data_ptr(), first.nbytes
+        self._is_real = not first.is_complex()  # so its bytes are its values
+
+    def fill(self, row: int, value: Any) -> Any:
+        if type(value) is not Tensor:
+            if not (self._takes_arrays and is_numeric(value)):
+                return value
+            value = torch.as_tensor(value, device="cpu")
+        if not (is_plain(value) and value.is_cpu and (value.shape, value.dtype) == self._form):
             return value
-        if not row and value.nbytes >= _WORTH_IT:
-            whole = self._sender.empty((self._count, *value.shape), torch.as_tensor(value).dtype)
-            self._columns[path] = whole, whole.unbind(), is_array
-        if (column := self._columns.get(path)) is None or (is_array and not column[2]):
-            return value
-        tensor, target = torch.as_tensor(value), column[1][row]
-        if tensor.shape != target.shape or tensor.dtype is not target.dtype:
-            return tensor
-        if tensor.is_contiguous() and not tensor.is_complex():
-            ctypes.memmove(target.data_ptr(), tensor.data_ptr(), tensor.nbytes)
-            return target
-        return target.copy_(tensor)
+        if not (self._is_real and value.is_contiguous()):
+            return self.rows[row].copy_(value)
+        short_memmove(self._address + row * self._nbytes, value.data_ptr(), self._nbytes)
+        return self.rows[row]

@@ -164,8 +164,7 @@ class Lane:
         self.state, self.queue = DROPPED, BatchQueue(Condition())
 
     def open(self) -> None:
-        if self.state is EXPECTED:
-            self.state = OPEN
+        self.state = OPEN if self.state is EXPECTED else self.state  # one step, for `close`'s sake
 
     def leave(self, state: State) -> None:
         if self.is_attended() or (self.state is KEPT and state is DROPPED):
