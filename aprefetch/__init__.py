@@ -3,6 +3,7 @@
 from ._batch.normalize import Normalize
 from ._device.to_host import synchronize, to_host
 from ._errors import Overloaded, Stalled
+from ._loader.adopt import adopt
 from ._loader.loader import DataLoader
 from ._observe.stats import Stats
 from ._observe.trace import trace
@@ -28,6 +29,7 @@ __all__ = [
     "Stats",
     "Stream",
     "Tuning",
+    "adopt",
     "fan_out",
     "packed",
     "run",

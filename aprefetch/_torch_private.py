@@ -33,6 +33,7 @@ _STOCK_RULES: dict[type, Any] = {
 }
 _WORKER_MODULE = _find("torch.utils.data._utils", "worker")
 _WORKER_INFO = _find("torch.utils.data._utils.worker", "WorkerInfo")
+ITERATION_METHODS = ("_get_iterator", "_index_sampler", "_auto_collation")  # of a DataLoader
 _PIN = _find("torch.utils.data._utils.pin_memory", "pin_memory")
 _FORGET_PIDS = _find("torch.utils.data._utils.signal_handling", "_remove_worker_pids")
 _LOADER_ITERATOR = _find("torch.utils.data.dataloader", "_BaseDataLoaderIter") or ()

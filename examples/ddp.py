@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 from digits import load_digits, small_cnn, train_step
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DistributedSampler
-from torchdata.stateful_dataloader import StatefulDataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import aprefetch
 
@@ -24,29 +23,26 @@ def save(checkpoint, path):
     partial.replace(path)
 
 
-async def train(model, optimizer, loader, device, arguments):
-    batches = aprefetch.stream(loader, device, checkpoint=True)
-    path, step = arguments.folder / "checkpoint.pt", 0
+def train(model, optimizer, loader, arguments):
+    path, step, first_epoch = arguments.folder / "checkpoint.pt", 0, 0
     if path.exists():
         checkpoint = torch.load(path, map_location="cpu")
-        if len(checkpoint["streams"]) != dist.get_world_size():
-            raise SystemExit(f"{path} was saved by {len(checkpoint['streams'])} processes")
         model.load_state_dict(checkpoint["model"])
         optimizer.load_state_dict(checkpoint["optimizer"])
-        batches.load_state_dict(checkpoint["streams"][dist.get_rank()])
-        step = checkpoint["step"]
+        loader.load_state_dict(checkpoint["loader"])  # rank 0's state serves every rank
+        step, first_epoch = checkpoint["step"], checkpoint["loader"]["epoch"]
         print(f"rank {dist.get_rank()} resumes after step {step}")
 
-    for _, epoch_batches in batches.epochs(arguments.epochs):
-        async for images, labels in epoch_batches:
+    for epoch in range(first_epoch, arguments.epochs):
+        loader.set_epoch(epoch)
+        for images, labels in loader:
             train_step(model, optimizer, images, labels)
             step += 1
-            if step % arguments.save_every == 0:
-                streams = [None] * dist.get_world_size()
-                dist.all_gather_object(streams, batches.state_dict())
-                if dist.get_rank() == 0:
-                    parts = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-                    save(parts | {"streams": streams, "step": step}, path)
+            if step % arguments.save_every == 0 and dist.get_rank() == 0:
+                parts = {"model": model, "optimizer": optimizer, "loader": loader}
+                save(
+                    {name: part.state_dict() for name, part in parts.items()} | {"step": step}, path
+                )
             if step == arguments.crash_at:
                 os.kill(os.getpid(), signal.SIGKILL)
 
@@ -69,13 +65,13 @@ def main(arguments):
 
     torch.manual_seed(0)
     dataset, _ = load_digits()
-    loader = StatefulDataLoader(dataset, 64, sampler=DistributedSampler(dataset), num_workers=1)
+    settings = {"batch_size": 64, "sampler": DistributedSampler(dataset), "num_workers": 1}
     model = DistributedDataParallel(small_cnn().to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     if arguments.plain:
-        train_plainly(model, optimizer, loader, device, arguments)
+        train_plainly(model, optimizer, DataLoader(dataset, **settings), device, arguments)
     else:
-        aprefetch.run(train(model, optimizer, loader, device, arguments))
+        train(model, optimizer, aprefetch.DataLoader(dataset, device=device, **settings), arguments)
 
     if dist.get_rank() == 0:
         save(model.module.state_dict(), arguments.folder / "weights.pt")

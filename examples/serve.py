@@ -104,7 +104,6 @@ def make_app(max_size, max_pending):
             ConcatDataset([test_set] * repeat),
             batch_size=64,
             num_workers=1,
-            collate_fn=aprefetch.packed(),
             multiprocessing_context=workers,
         )
         # As a transform the model runs off the loop, which stays free for other requests.

@@ -121,6 +121,39 @@ def test_ddp_matches_the_plain_loop_also_when_killed_and_resumed(tmp_path):
     torch.testing.assert_close(resumed, plain, rtol=0, atol=0)
 
 
+def test_training_from_an_http_store():
+    assert number_after("accuracy", example("http_store")) > 90
+
+
+@pytest.fixture
+def tiny_language_model(tmp_path):
+    import tokenizers
+    import transformers
+
+    characters = tokenizers.ByteLevelBPETokenizer()
+    characters.train_from_iterator([], show_progress=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters._tokenizer)
+    sizes = {"vocab_size": 256, "n_embd": 16, "n_layer": 1, "n_head": 1}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    for part in (tokenizer, transformers.GPT2LMHeadModel(config)):
+        part.save_pretrained(tmp_path / "tiny")
+    return tmp_path / "tiny"
+
+
+def test_finetuning_survives_a_kill(tmp_path, tiny_language_model):
+    def finetune(folder, *arguments):
+        sizes = ["--steps", 12, "--block", 64, "--save-every", 5, "--model", tiny_language_model]
+        return example("finetune", text, "--folder", tmp_path / folder, *sizes, *arguments)
+
+    (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(220))))
+    finetune("whole")
+    with pytest.raises(AssertionError, match="step 7"):
+        finetune("killed", "--crash-at", 7)
+    assert finetune("killed").startswith("resuming at step 5\nstep 5")
+    whole, killed = (tmp_path / name / "model/model.safetensors" for name in ("whole", "killed"))
+    assert killed.read_bytes() == whole.read_bytes()
+
+
 def test_actor_learner_learns():
     output = example("actor_learner")
     assert number_after("mean return", output) > 195

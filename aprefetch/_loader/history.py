@@ -1,7 +1,11 @@
 """What a loader remembers between passes: which epoch comes next, and from where."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from . import rngs
 from .settings import Settings
@@ -18,6 +22,7 @@ class History:
         self.asked_for: int | None = None  # by `set_epoch`, since the last pass began
         self.epoch_was_set = False
         self.lasting_seed: int | None = None  # of the persistent workers, which draw no other
+        self.global_rng: Any = None  # stands in for torch's, after a load that did not restore it
         self.bad_samples: list[tuple[Any, BaseException]] = []  # of the last pass
         self.cpu = self.wall = 0.0  # spent making its batches
 
@@ -33,7 +38,11 @@ class History:
 
     def load(self, position: Position, settings: Settings) -> None:
         rngs.restore(own_generators(settings), position.generators)
+        if position.rank != settings.rank():  # whose workers must not share that rank's seeds
+            seed = position.base_seed and rngs.mix(position.base_seed, settings.rank()) >> 1
+            position = position._replace(base_seed=seed, global_rng=None)
         self.resume, self.trail, self.asked_for = position, None, None
+        self.global_rng = position.global_rng
         self.epoch_was_set = position.epoch_was_set
         self.lasting_seed = position.base_seed if settings.persistent else None
 
@@ -57,7 +66,32 @@ class History:
         current = settings.sampler_epoch()
         return following if current is None or current == last.sampler_epoch else current
 
+    @contextlib.contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Draw an epoch's seeds. A restarted process would otherwise repeat its first epoch's."""
+        if self.global_rng is None:
+            yield
+            return
+        with rngs.globals_restored():
+            rngs.restore([torch.default_generator], [self.global_rng])
+            yield
+            (self.global_rng,) = rngs.states_of([torch.default_generator])
+
+    def notice_restored_rng(self) -> None:
+        if (
+            self.resume is not None
+            and rngs.plain(self.global_rng) == torch.get_rng_state().tolist()
+        ):
+            self.global_rng = None
+
     def position(self, settings: Settings) -> Position:
+        position = self._position(settings)
+        if settings.seed is not None or settings.generator is not None:
+            return position
+        rng = self.global_rng
+        return position._replace(global_rng=torch.get_rng_state().numpy() if rng is None else rng)
+
+    def _position(self, settings: Settings) -> Position:
         trail, resume = self.trail, self.resume
         if resume is not None and self.asked_for in (None, resume.epoch):
             return resume

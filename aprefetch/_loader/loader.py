@@ -16,6 +16,7 @@ from .._pipeline.options import Options
 from .._pipeline.pipeline import Lifetime, Pipeline
 from .._pipeline.stream import Stream
 from .._sources.adapt import adapt
+from .._sources.frameworks import warn_if_being_rebuilt
 from .._sources.ours import Loads, Reading
 from .._sources.traits import is_async_iterable_dataset, is_iterable, parts_of
 from .._sync.executor import Executor
@@ -23,7 +24,7 @@ from .._sync.threads import Jobs
 from .._sync.waiting import wait_for_future
 from .core import Core
 from .history import History
-from .settings import Settings
+from .settings import EpochNote, Settings
 from .state import decode, encode
 
 T_co = TypeVar("T_co", covariant=True)
@@ -46,6 +47,7 @@ class DataLoader(data.DataLoader[T_co], Loads):
         max_bad_samples: Samples per pass that may fail for good, and be replaced by a neighbour.
     """
 
+    _implied: Collection[str] = ()  # options that a wrapper around us would honour anyway
     _stream: Stream[Any] | None  # of the latest pass, if it went through a pipeline
 
     def __init__(
@@ -97,15 +99,43 @@ class DataLoader(data.DataLoader[T_co], Loads):
         )
         if isinstance(self.dataset, _AsIterable):
             vars(self)["dataset"] = dataset
-        self._add_options(
-            device=device,
-            transform=transform,
-            keep_on_host=keep_on_host,
-            concurrency=concurrency,
-            seed=seed,
-            retries=retries,
-            max_bad_samples=max_bad_samples,
+        if sampler is None and batch_sampler is None and not is_iterable(dataset):
+            self.sampler.set_epoch = EpochNote()  # type: ignore[union-attr]
+        check_device(device)
+        _checks.sync_function("transform", transform)
+        # Lightning rebuilds a loader from the attributes that are named as its arguments are.
+        self.device, self.transform = device, transform
+        self.keep_on_host = _checks.keys("keep_on_host", keep_on_host)
+        self.concurrency = _unless_none("concurrency", concurrency, 1)
+        self.seed = _unless_none("seed", seed, 0)
+        self.retries = _checks.whole_number("retries", retries, 0)
+        self.max_bad_samples = _checks.whole_number("max_bad_samples", max_bad_samples, 0)
+        if is_iterable(self.dataset):
+            given = {"concurrency": concurrency, "seed": seed}
+            given |= {"retries": retries or None, "max_bad_samples": max_bad_samples or None}
+            for name in (name for name, value in given.items() if value is not None):
+                raise ValueError(
+                    f"{name} needs a map-style dataset, whose samples can be asked for by index, "
+                    f"and {type(self.dataset).__name__} is iterable"
+                )
+        self._core = Core(History())
+        self._stream = None
+        self._meter = _new_meter()
+
+    @property
+    def worker_init_fn(self) -> Any:
+        """As given. Reading it is how we learn that Accelerate is replacing this loader."""
+        changed = {"device": self.device != "cpu", "transform": self.transform}
+        changed |= {"seed": self.seed is not None, "concurrency": self.concurrency}
+        changed |= {"retries": self.retries, "max_bad_samples": self.max_bad_samples}
+        warn_if_being_rebuilt(
+            [name for name in changed if changed[name] and name not in self._implied]
         )
+        return vars(self)["worker_init_fn"]
+
+    @worker_init_fn.setter
+    def worker_init_fn(self, value: Any) -> None:
+        vars(self)["worker_init_fn"] = value
 
     @property
     def bad_samples(self) -> list[tuple[Any, BaseException]]:
@@ -182,6 +212,7 @@ class DataLoader(data.DataLoader[T_co], Loads):
         history, core = History(), self._refreshed()
         if core.history.trail or core.history.resume or core.history.asked_for is not None:
             history.resume = core.history.position(core.settings)
+            history.global_rng = core.history.global_rng
             history.epoch_was_set = core.history.epoch_was_set
             if core.history.resume is None:
                 history.finish_epoch()
@@ -189,38 +220,6 @@ class DataLoader(data.DataLoader[T_co], Loads):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _core=Core(state["_core"]), _meter=_new_meter())
-
-    def _add_options(
-        self,
-        *,
-        device: DeviceLike = "cpu",
-        transform: Callable[[Any], Any] | None = None,
-        keep_on_host: Collection[str | int] = (),
-        concurrency: int | None = None,
-        seed: int | None = None,
-        retries: int = 0,
-        max_bad_samples: int = 0,
-    ) -> None:
-        check_device(device)
-        _checks.sync_function("transform", transform)
-        # Lightning rebuilds a loader from the attributes that are named as its arguments are.
-        self.device, self.transform = device, transform
-        self.keep_on_host = _checks.keys("keep_on_host", keep_on_host)
-        self.concurrency = _unless_none("concurrency", concurrency, 1)
-        self.seed = _unless_none("seed", seed, 0)
-        self.retries = _checks.whole_number("retries", retries, 0)
-        self.max_bad_samples = _checks.whole_number("max_bad_samples", max_bad_samples, 0)
-        if is_iterable(self.dataset):
-            given = {"concurrency": concurrency, "seed": seed}
-            given |= {"retries": retries or None, "max_bad_samples": max_bad_samples or None}
-            for name in (name for name, value in given.items() if value is not None):
-                raise ValueError(
-                    f"{name} needs a map-style dataset, whose samples can be asked for by index, "
-                    f"and {type(self.dataset).__name__} is iterable"
-                )
-        self._core = Core(History())
-        self._stream = None
-        self._meter = _new_meter()
 
     def _refreshed(self) -> Core:
         core = self._core

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 from .._sources.ours import Reading
@@ -43,6 +44,7 @@ class Opening:
     def begin(self) -> None:
         settings, history = self._settings, self._history
         _warn_if_unrepeatable(settings, self._threaded)
+        history.notice_restored_rng()
         resume, epoch = history.resume, history.next_epoch(settings)
         if resume is None or epoch < resume.epoch:
             self._afresh(epoch, history.lasting_seed)
@@ -64,25 +66,33 @@ class Opening:
         origin = self._history.origin(settings, epoch, base_seed)
         if self._is_delegated():
             return self._delegate(origin)
-        batches = None
         if settings.seed is not None:
             base_seed = rngs.mix(settings.seed, epoch, origin.rank, "workers") >> 1
             batches = orders.seeded(settings, epoch, self._threaded)
-        else:  # the draws are in PyTorch's order, and with workers it calls `iter()` twice
-            if not (settings.recipe.iterable or settings.num_workers):
-                batches = orders.as_pytorch_draws(settings, draws)
-            elif not settings.recipe.iterable and base_seed is None:
-                iter(settings.index_sampler)
-            if base_seed is None:
-                base_seed = rngs.draw_base_seed(settings.generator)
+        else:
+            with self._history.drawing():
+                batches, base_seed = self._draw_as_pytorch(base_seed, draws)
         origin = origin._replace(base_seed=base_seed, draws=draws)
         if settings.recipe.iterable:
             fresh = (Progress(),) * max(settings.num_workers, 1)
             return self._read_iterable(origin._replace(workers=starts or fresh))
         self.trail = Trail(origin, settings.length())
-        if batches is None:
-            batches = orders.as_pytorch_draws(settings, draws)
         return self._read_map(Order(settings, epoch, batches), epoch, base_seed)
+
+    def _draw_as_pytorch(self, seed: int | None, draws: list[Any]) -> tuple[Iterator[Any], int]:
+        """With workers it calls `iter()` twice, and persistent ones draw no second base seed."""
+        settings = self._settings
+        is_map, batches = not settings.recipe.iterable, iter(list[Any]())
+        if is_map and not settings.num_workers:
+            batches = orders.as_pytorch_draws(settings, draws)
+        elif is_map and seed is None:
+            iter(settings.index_sampler)
+        seed = rngs.draw_base_seed(settings.generator) if seed is None else seed
+        if is_map and settings.num_workers:
+            batches = orders.as_pytorch_draws(settings, draws)
+        if self._history.global_rng is not None:  # the shuffle is drawn with the first index
+            batches = chain(list(islice(batches, 1)), batches)
+        return batches, seed
 
     def _after(self, resume: Position, epoch: int | None) -> None:
         """Go on to a later epoch than the loaded one. With None, give no batches."""

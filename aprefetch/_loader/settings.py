@@ -9,10 +9,19 @@ from typing import Any
 import torch
 from torch.utils.data import Subset, default_collate
 
-from .._sources.traits import is_async_dataset, is_iterable
+from .._sources.traits import is_async_dataset, is_iterable, samplers_under
 from .._transport.packed import Packed
 
 _ASYNC_CONCURRENCY = 64
+
+
+class EpochNote:
+    """The `set_epoch` of a sampler that we made. Lightning tells only samplers the epoch."""
+
+    epoch = 0
+
+    def __call__(self, epoch: int) -> None:
+        self.epoch = epoch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,17 +96,12 @@ class Settings:
         )
 
     def samplers(self) -> list[Any]:
-        """Return the index sampler, and those that it wraps."""
-        found, inner = list[Any](), self.index_sampler
-        while inner is not None and not any(inner is each for each in found):
-            found.append(inner)
-            names = ("batch_sampler", "sampler")
-            inner = next((s for n in names if (s := getattr(inner, n, None)) is not None), None)
-        return found
+        return samplers_under(self.index_sampler)
 
     def sampler_epoch(self) -> int | None:
-        epochs = (getattr(s, "epoch", None) for s in self.samplers() if hasattr(s, "set_epoch"))
-        return next((epoch for epoch in epochs if type(epoch) is int), None)
+        setters = [(each, each.set_epoch) for each in self.samplers() if hasattr(each, "set_epoch")]
+        holders = (setter if type(setter) is EpochNote else each for each, setter in setters)
+        return next((e for each in holders if type(e := getattr(each, "epoch", None)) is int), None)
 
     def rank(self) -> int:
         for sampler in self.samplers():

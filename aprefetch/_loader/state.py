@@ -4,6 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from . import rngs
 from .settings import Settings, length_of
 from .work import Progress
@@ -25,6 +27,7 @@ class Position(NamedTuple):
     base_seed: int | None = None
     generators: Any = ()  # the states of the loader's and the samplers' own, before the epoch
     draws: Any = ()  # of those and the global ones, before `iter()` and before the first index
+    global_rng: Any = None  # torch's, when the state was saved, if later epochs draw from it
     workers: tuple[Progress, ...] = ()  # of an iterable dataset
     turn: int = 0  # the worker whose batch is next
 
@@ -44,6 +47,7 @@ _TYPES: dict[str, Any] = {
     "base_seed": int | None,
     "generators": list,
     "draws": list,
+    "global_rng": list | None,
     "workers": list,
     "turn": int,
     "loader": dict,
@@ -73,6 +77,7 @@ def encode(position: Position, settings: Settings) -> dict[str, Any]:
         "ahead": list(position.ahead),
         "generators": rngs.plain(list(position.generators)),
         "draws": rngs.plain(list(position.draws)),
+        "global_rng": rngs.plain(position.global_rng),
         "workers": [copy.deepcopy(progress._asdict()) for progress in position.workers],
         "loader": _describe(settings),
     }
@@ -121,6 +126,8 @@ def _check_fit(position: Position, saved: dict[str, Any], settings: Settings) ->
     kinds = [*own, *rngs.global_generators()]
     try:
         rngs.check(own, position.generators)
+        if position.global_rng is not None:
+            rngs.check([torch.default_generator], [position.global_rng])
         for states in position.draws:
             rngs.check(kinds, states)
     except Exception as error:

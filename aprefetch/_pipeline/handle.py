@@ -1,5 +1,6 @@
 """What a `Stream` and a `FanOut` have in common: closing, epochs, checkpoints and copying."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -44,34 +45,36 @@ class Handle:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    def epochs(self, stop: int, *, start: int | None = None) -> Iterator[tuple[int, Self]]:
+    def epochs(self, stop: int | None, *, start: int | None = None) -> Iterator[tuple[int, Self]]:
         """Yield `(epoch, self)` up to `stop`, calling `set_epoch` wherever the source has it.
 
-        `start` defaults to the loaded epoch, else 0.
+        `start` defaults to the loaded epoch, else 0. With None for `stop` there is no last epoch.
         """
         pipeline = self._own_pipeline("epochs()")
-        stop = _checks.whole_number("stop", stop, 0)
+        stop = None if stop is None else _checks.whole_number("stop", stop, 0)
         first = _checks.whole_number("start", pipeline.loaded_epoch if start is None else start, 0)
 
         def count() -> Iterator[tuple[int, Self]]:
-            for epoch in range(first, stop):
+            for epoch in itertools.count(first) if stop is None else range(first, stop):
                 pipeline.set_epoch(epoch)
                 yield epoch, self
-            if first < stop and not pipeline.latest.is_attended():
+            if stop and first < stop and not pipeline.latest.is_attended():
                 pipeline.move_to_epoch(stop)  # the last one is over, even if it was left early
 
         return count()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the epoch and the position after the last batch delivered."""
-        return encode(self._checkpointed("state_dict()").position())
+        pipeline = self._checkpointed("state_dict()")
+        return encode(pipeline.position(), pipeline.step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """End the current pass, and make the next one go on from `state`."""
         pipeline = self._checkpointed("load_state_dict()")
-        position = decode(state)
+        position, step = decode(state)
         self.close()
         pipeline.load(position)
+        pipeline.step = step
 
     def __reduce__(self) -> tuple[Any, ...]:
         pipeline = self._own_pipeline("copying")

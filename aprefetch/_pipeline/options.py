@@ -72,9 +72,9 @@ class Options:
             warn_of_coroutines("the loader's dataset returns coroutines")
         if self.depth and is_from_accelerate(source):
             warnings.warn(
-                "a loader prepared by Accelerate flags the end of the epoch as it is read, so "
-                "reading ahead moves gradient-accumulation steps; use depth=0 to keep the run the "
-                "same",
+                "a loader prepared by Accelerate flags its last batch as it is read, so a stream "
+                "reads it as with depth=0, and a fan's read-ahead moves gradient-accumulation "
+                "steps; to read ahead safely, use aprefetch.adopt(loader) instead",
                 stacklevel=3,
             )
 

@@ -54,6 +54,7 @@ class Pipeline:
         source.pack, source.own_loop = options.pack, options.own_loop
         source.to_gpu = options.pin and all(device.type == "cuda" for device in devices)
         self.loaded_epoch = 0
+        self.step = 0  # batches that `steps()` has given
         self._make_pass = partial(Pass, source, self.movers, options, f"stream {next(_serial)}")
         self._start_afresh()
         self.latest = self._make_pass(self.barrier.changed)  # to have begun; at first, a blank one
@@ -131,6 +132,11 @@ class Pipeline:
                     RuntimeWarning,
                     stacklevel=3,
                 )
+
+    def next_epoch(self) -> int:
+        """Return the epoch of a pass that would begin now."""
+        now, following = self._position(), self._position_for_new_pass()
+        return now.epoch + (following.at != now.at)
 
     def move_to_epoch(self, epoch: int) -> None:
         with self._lock:

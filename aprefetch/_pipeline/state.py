@@ -9,21 +9,22 @@ from .._sources.position import Phase, Position
 VERSION = 2
 _KEYS = {
     1: ("version", "epoch", "at", "source"),
-    2: ("version", "epoch", "at", "source", "batch"),
+    2: ("version", "epoch", "at", "source", "batch", "step"),
 }
 
 
-def encode(position: Position) -> dict[str, Any]:
+def encode(position: Position, step: int) -> dict[str, Any]:
     return {
         "version": VERSION,
         "epoch": position.epoch,
         "at": position.at,
         "source": copy.deepcopy(position.state),
         "batch": position.batch,
+        "step": step,
     }
 
 
-def decode(state: Any) -> Position:
+def decode(state: Any) -> tuple[Position, int]:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not a {type(state).__name__}")
     version = state.get("version", VERSION)
@@ -37,12 +38,13 @@ def decode(state: Any) -> Position:
             f"the state has the keys {list(state)}, not version {version}'s {list(_KEYS[version])}"
             "; it must come from the stream's state_dict(), not the source's"
         )
-    state = {"batch": 0} | dict(state)  # version 1 did not count
-    for key in ("epoch", "batch"):
+    state = {"batch": 0, "step": 0} | dict(state)  # version 1 did not count
+    for key in ("epoch", "batch", "step"):
         if type(state[key]) is not int or state[key] < 0:
             raise ValueError(f"the state's {key} must be a whole number, not {state[key]!r}")
     if (at := state["at"]) not in get_args(Phase):
         raise ValueError(f"the state's 'at' must be one of {get_args(Phase)}, not {at!r}")
     if at != "start" and state["source"] is None:
         raise ValueError("the state is from inside or after a pass, but its 'source' is None")
-    return Position(state["epoch"], at, copy.deepcopy(state["source"]), state["batch"], loaded=True)
+    source = copy.deepcopy(state["source"])
+    return Position(state["epoch"], at, source, state["batch"], loaded=True), state["step"]

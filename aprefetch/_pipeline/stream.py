@@ -1,33 +1,32 @@
 """`stream`: a fan-out to one device."""
 
+import inspect
 from collections.abc import AsyncIterable, Callable, Collection, Iterable
+from dataclasses import replace
 from typing import Any, Generic, TypeVar, Unpack, overload
 
 import torch
+from torch.utils.data import DataLoader
 
 from .. import _checks
 from .._device.resolve import DeviceLike, resolve_device
 from .._observe.stats import Stats, summarize
 from .._sources.adapt import adapt
+from .._sources.frameworks import warn_if_being_rebuilt, warn_if_unsharded
 from .._sources.ours import Prefetched
 from .._sources.source import Source
+from .._sources.traits import is_from_accelerate
 from .cursor import Cursor
 from .handle import Handle, WithoutState
 from .iterators import AsyncBatchIterator, BatchIterator, sync_iterator
 from .options import AfterError, Options, StreamKeywords
 from .pipeline import Lifetime, Pipeline
+from .steps import Steps
 
 T = TypeVar("T")
 U = TypeVar("U")
 T_co = TypeVar("T_co", covariant=True)
-_LOADER_ATTRIBUTES = (
-    "dataset",
-    "sampler",
-    "batch_sampler",
-    "batch_size",
-    "drop_last",
-    "num_workers",
-)
+_LOADER_ATTRIBUTES = set(inspect.signature(DataLoader).parameters) - {"shuffle"}
 
 
 class Stream(Handle, Prefetched, Generic[T_co]):
@@ -36,6 +35,7 @@ class Stream(Handle, Prefetched, Generic[T_co]):
     def __init__(self, lifetime: Lifetime, member: int = 0) -> None:
         super().__init__(lifetime)
         self._member = member
+        self._warned_unsharded = False
 
     @property
     def device(self) -> torch.device:
@@ -49,9 +49,11 @@ class Stream(Handle, Prefetched, Generic[T_co]):
         return True  # or `if stream:` would ask for a length that the source may not have
 
     def __iter__(self) -> BatchIterator[T_co]:
+        self._check_sharding()
         return sync_iterator(self._lifetime, [self._member])
 
     def __aiter__(self) -> AsyncBatchIterator[T_co]:
+        self._check_sharding()
         return AsyncBatchIterator(self._lifetime, [self._member], Cursor)
 
     def __repr__(self) -> str:
@@ -59,11 +61,28 @@ class Stream(Handle, Prefetched, Generic[T_co]):
 
     def __getattr__(self, name: str) -> Any:
         """Offer the source's loader attributes and `set_epoch`, where it has them."""
+        if name == "worker_init_fn":
+            warn_if_being_rebuilt(self._would_be_lost())
         if name in _LOADER_ATTRIBUTES:
             return getattr(self._own_pipeline(name).source.value, name)
         if name == "set_epoch" and self._own_pipeline(name).source.has_epochs():
             return self._set_epoch
         return self.__getattribute__(name)  # which fails again, and says why
+
+    def steps(self, stop: int | None = None) -> Steps[T_co]:
+        """Give `for` or `async for` `(step, batch)` across epochs, until the step `stop`.
+
+        It calls `set_epoch` between epochs, and counts on from a loaded state or an earlier call.
+        """
+        stop = None if stop is None else _checks.whole_number("stop", stop, 0)
+        return Steps(self, self._own_pipeline("steps()"), stop)
+
+    def _would_be_lost(self) -> list[str]:
+        moves = self.device.type != "cpu" and not is_from_accelerate(self.source)
+        return ["device"] * moves + ["transform"] * (self._pipeline.options.transform is not None)
+
+    def _check_sharding(self) -> None:
+        self._warned_unsharded = self._warned_unsharded or warn_if_unsharded(self.source)
 
     def _set_epoch(self, epoch: int) -> None:
         self._pipeline.set_epoch(_checks.whole_number("epoch", epoch, 0))
@@ -82,6 +101,19 @@ class Stream(Handle, Prefetched, Generic[T_co]):
 
 class _StreamWithoutState(WithoutState, Stream[T_co]):
     """A stream made without `checkpoint=True`."""
+
+
+class _PreparedStream(_StreamWithoutState[T_co]):
+    """Poses as the prepared loader that it reads, so that Accelerate can skip its first batches."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self.source)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("state_dict", "load_state_dict", "set_epoch", "worker_init_fn", "_pipeline"):
+            return super().__getattr__(name)
+        return getattr(self.source, name)
 
 
 @overload
@@ -159,5 +191,7 @@ def stream(
     ).checked()
     adapter = adapt(source, options.restart)
     options.check_against(source)
-    kind = Stream if checkpoint else _StreamWithoutState
+    kind: type[Stream[Any]] = Stream if checkpoint else _StreamWithoutState
+    if is_from_accelerate(source):
+        options, kind = replace(options, depth=0), Stream if checkpoint else _PreparedStream
     return kind(Lifetime(Pipeline(adapter, [resolve_device(device)], options)))

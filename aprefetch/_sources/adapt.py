@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from .loader import LoaderSource
 from .ours import Loads, LoadsSource, Prefetched, PrefetchedSource, Pushed, PushedSource
 from .source import Source
-from .traits import is_sync
+from .traits import is_from_accelerate, is_sync
 
 
 def adapt(value: Any, restart: bool | None) -> Source:
@@ -18,7 +18,7 @@ def adapt(value: Any, restart: bool | None) -> Source:
         return PushedSource(value, restart)
     if isinstance(value, Prefetched):
         return PrefetchedSource(value, restart)
-    if isinstance(value, Loads):
+    if isinstance(value, Loads) and not is_from_accelerate(value):  # which poses as what it wraps
         return LoadsSource(value, restart)
     if isinstance(value, DataLoader):
         return LoaderSource(value, restart)

@@ -15,7 +15,7 @@ from . import turns
 from .position import Position
 from .reader import END, Reader
 from .source import Source
-from .traits import can_pack, is_stock_loader
+from .traits import can_pack, is_from_accelerate, is_stock_loader
 from .workers import Supervisor, WatchedContext, one_start_at_a_time
 
 _TAKEN_OVER = (
@@ -42,6 +42,9 @@ class LoaderSource(Source):
             for older in turns.owners(self.value, before=owner):
                 older.fail(RuntimeError(_TAKEN_OVER.format("stream")))
         return _WorkersReader(self, owner, jobs)
+
+    def _parts(self) -> list[Any]:
+        return [self.value] if is_from_accelerate(self.value) else super()._parts()
 
     def may_own_workers(self) -> bool:
         return persistent_iterator(self.value) is not None or self._is_stateful()

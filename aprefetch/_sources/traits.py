@@ -31,6 +31,16 @@ def can_pack(loader: Any) -> bool:
     return stock and makes_stock_iterators(loader)
 
 
+def samplers_under(sampler: Any) -> list[Any]:
+    """Return a sampler, and those that it wraps."""
+    found: list[Any] = []
+    while sampler is not None and not any(sampler is each for each in found):
+        found.append(sampler)
+        inner = [getattr(sampler, name, None) for name in ("batch_sampler", "sampler")]
+        sampler = next((each for each in inner if each is not None), None)
+    return found
+
+
 def inner_datasets(dataset: Any) -> list[Any]:
     """Return the datasets under PyTorch's wrappers, such as `random_split` and `+` make."""
     if isinstance(dataset, Subset):

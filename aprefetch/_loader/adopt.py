@@ -1,0 +1,76 @@
+"""`adopt`: move a loader that someone else made onto our workers."""
+
+import inspect
+from typing import Any
+
+from torch.utils import data
+
+from .._sources.traits import is_from_accelerate, is_iterable
+from .._torch_private import ITERATION_METHODS
+from .loader import DataLoader
+
+_PYTORCHS = list(inspect.signature(data.DataLoader).parameters)
+_OURS = [name for name in inspect.signature(DataLoader).parameters if name not in _PYTORCHS]
+
+
+def adopt(loader: Any, **options: Any) -> Any:
+    """Return a loader that gives the same batches as `loader`, on aprefetch's workers.
+
+    Args:
+        loader: A PyTorch DataLoader, or one that Accelerate has prepared. It is not changed.
+        **options: Those that `aprefetch.DataLoader` adds to PyTorch's.
+    """
+    for name in options.keys() - _OURS:
+        raise TypeError(f"adopt() has no option {name!r}; it takes {', '.join(_OURS)}")
+    if not (is_from_accelerate(loader) and hasattr(loader, "base_dataloader")):
+        return _rebuilt(DataLoader, loader, options)
+    # Its wrapper flags the last batch as it reads it, so the read-ahead has to go beneath that.
+    base, device = loader.base_dataloader, getattr(loader, "device", None)
+    moves_ahead = (
+        "device" not in options and base.num_workers and getattr(device, "type", "") == "cuda"
+    )
+    inner = _rebuilt(_Wrapped, base, options | ({"device": device} if moves_ahead else {}))
+    inner._implied = ["device"] * bool(moves_ahead)
+    wrapper = object.__new__(type(loader))
+    vars(wrapper).update(vars(loader), base_dataloader=inner)
+    return wrapper
+
+
+class _Wrapped(DataLoader[Any]):
+    """Has no `state_dict`, which Accelerate would call for every batch, a batch ahead."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("state_dict", "load_state_dict"):
+            raise AttributeError(f"a prepared loader has no {name}; resume with skip_first_batches")
+        return super().__getattribute__(name)
+
+
+def _rebuilt(kind: type[DataLoader[Any]], loader: Any, options: dict[str, Any]) -> DataLoader[Any]:
+    model: Any = DataLoader if issubclass(type(loader), DataLoader) else data.DataLoader
+    own = [
+        name
+        for name in ("__iter__", "__len__", "set_epoch", *ITERATION_METHODS)
+        if getattr(type(loader), name, None) is not getattr(model, name, None)
+    ]
+    if own or not issubclass(type(loader), data.DataLoader):
+        why = f"has its own {own[0]}" if isinstance(loader, data.DataLoader) else "is not one"
+        raise TypeError(
+            f"adopt() takes a DataLoader that is iterated as PyTorch's is, and "
+            f"{type(loader).__name__} {why}; use aprefetch.stream, which takes any iterable"
+        )
+    names = _PYTORCHS + _OURS * (model is DataLoader)
+    arguments = {name: getattr(loader, name) for name in names if name != "shuffle"}
+    if not loader.num_workers:
+        arguments |= {"prefetch_factor": None, "multiprocessing_context": None}
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        arguments |= {"batch_size": 1, "sampler": None}
+    else:
+        arguments |= {
+            "batch_sampler": None,
+            "sampler": None if is_iterable(loader.dataset) else loader.sampler,
+        }
+    adopted = kind(**arguments | options)  # a real call, since Lightning records the arguments
+    for name, value in vars(loader).items():
+        if not name.startswith("_"):
+            vars(adopted).setdefault(name, value)
+    return adopted

@@ -1,0 +1,133 @@
+"""Lightning, Fabric, Accelerate and Hugging Face's Trainer. The plain loader's run is the reference."""
+
+import socket
+from functools import partial
+
+import pytest
+import torch
+from torch.utils import data
+
+import aprefetch
+
+from ..helpers import run_python
+
+pytestmark = [
+    pytest.mark.timeout(400),
+    pytest.mark.filterwarnings("default", "error::RuntimeWarning"),  # they warn of many things
+]
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what seed_everything sets is undone
+    monkeypatch.setenv("PL_SEED_WORKERS", "0")
+    from . import runs
+
+    return runs
+
+
+@pytest.mark.parametrize("limit", [1.0, 3])
+def test_lightning(runs, limit):
+    plain = runs.fit(data.DataLoader, limit_train_batches=limit)
+    assert runs.fit(aprefetch.DataLoader, limit_train_batches=limit) == plain
+    assert runs.fit(runs.streamed, limit_train_batches=limit) == plain
+
+
+@pytest.mark.parametrize("limit", [1.0, 2])
+@pytest.mark.parametrize(
+    "options", [{"seed": 0, "num_workers": 1, "persistent_workers": True}, {}], ids=["seed", "none"]
+)
+def test_lightning_resumes_as_if_never_stopped(runs, tmp_path, options, limit):
+    make = partial(aprefetch.DataLoader, runs.SAMPLES, 6, shuffle=True, **options)
+    runs.check_resumes(make, tmp_path, limit_train_batches=limit)
+
+
+def test_lightning_saves_a_stream_only_if_it_has_a_state(runs, tmp_path):
+    options = {"enable_checkpointing": True, "default_root_dir": tmp_path}
+    runs.trainer(**options).fit(runs.Model(), runs.streamed(runs.SAMPLES, 4))
+
+    def make():
+        loader = aprefetch.DataLoader(runs.SAMPLES, 6, shuffle=True, seed=0, num_workers=1)
+        return aprefetch.stream(loader, "cpu", checkpoint=True)
+
+    runs.check_resumes(make, tmp_path)
+
+
+def test_fabric(runs):
+    assert runs.with_fabric(aprefetch.DataLoader) == runs.with_fabric(data.DataLoader)
+
+
+def test_accelerate(runs):
+    plain = runs.with_accelerate(lambda loader: loader)
+    assert runs.with_accelerate(aprefetch.adopt) == plain
+    with pytest.warns(UserWarning, match="adopt"):
+        assert runs.with_accelerate(aprefetch.stream) == plain
+
+
+def test_accelerate_cannot_drop_our_options_in_silence(runs):
+    accelerator = runs.accelerate.Accelerator(cpu=True)
+    with pytest.warns(RuntimeWarning, match=r"without seed.*adopt"):
+        accelerator.prepare(aprefetch.DataLoader(range(4), seed=0))
+    adopted = aprefetch.adopt(accelerator.prepare(data.DataLoader(range(4))), transform=abs)
+    with pytest.warns(RuntimeWarning, match="without transform"):
+        accelerator.skip_first_batches(adopted, 1)
+
+
+def test_two_processes(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    place = ["--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", 2]
+    output = run_python(
+        *("-m", "torch.distributed.run", *place, "-m", "tests.frameworks.runs"),
+        env={"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)},
+        cwd=tmp_path,
+        timeout=380,
+    )
+    assert output.count("all equal") == 2
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.seen = torch.nn.Linear(1, 1), []
+
+    def forward(self, x, labels):
+        self.seen += x.tolist()
+        return {"loss": (self.linear(x[:, None])[:, 0] - labels).square().mean()}
+
+
+def collate(samples):
+    return {"x": torch.tensor(samples) / 10, "labels": torch.ones(len(samples))}
+
+
+@pytest.mark.parametrize("wrap", [aprefetch.adopt, aprefetch.stream])
+def test_hugging_faces_trainer(tmp_path, wrap):
+    import transformers
+
+    def run(wrap, folder, resume=None):
+        class Wrapped(transformers.Trainer):
+            def get_train_dataloader(self):
+                return wrap(super().get_train_dataloader())
+
+            def get_eval_dataloader(self, *arguments):
+                return wrap(super().get_eval_dataloader(*arguments))
+
+        torch.manual_seed(0)
+        arguments = transformers.TrainingArguments(
+            tmp_path / folder,
+            use_cpu=True,
+            report_to=[],
+            disable_tqdm=True,
+            remove_unused_columns=False,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            dataloader_num_workers=1,
+            num_train_epochs=3,
+            save_steps=4,
+        )
+        trainer = Wrapped(net := Net(), arguments, collate, list(range(10)), list(range(5)))
+        trainer.train(resume and str(tmp_path / folder / resume))
+        return net.seen, trainer.evaluate()["eval_loss"], net.linear.weight.item()
+
+    for resume in (None, "checkpoint-4"):
+        assert run(wrap, "ours", resume) == run(lambda loader: loader, "plain", resume)
