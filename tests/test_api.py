@@ -47,11 +47,15 @@ API = {
         "close": "(self, error=None)",
         "batches": "(self, size, *, max_wait=None, collate=None)",
         "dropped": None,
+        "pending": None,
+        "sender": "(self)",
     },
     "Batcher": {
         "__init__": "(self, fn, device=None, *, max_size=32, max_wait=0.0, max_pending=1024, "
-        "collate=None)",
+        "collate=None, unbatch=None)",
         "submit": "(self, sample)",
+        "iterate": "(self, sample)",
+        "pending": None,
     },
     "Normalize": {
         "__init__": "(self, mean, std, *, key=0, dtype=torch.float32, channels_last=False)"

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections import deque
+from collections import UserList, deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType, MemberDescriptorType, ModuleType
@@ -46,8 +46,16 @@ def open_container(value: Any, pry: bool) -> Opened | None:
         return Opened(make, keys if keyed else _field_names(value, children), children)
     if isinstance(value, tuple):
         return Opened(partial(_like_tuple, value), None, value)
-    if isinstance(value, list | deque):
+    if isinstance(value, list | deque | UserList):
         return Opened(partial(_like_list, value), None, value)
+    if (
+        isinstance(value, dict)
+        and moves_itself(value)
+        and getattr(value, "__dict__", 0) is not value
+    ):
+        extras = {name: x for name, x in _attributes(value).items() if _holds_tensor(x)}
+        make = partial(_like_dict_with_attributes, value, list(value), list(extras))
+        return Opened(make, [*value, *extras], [*value.values(), *extras.values()])
     if isinstance(value, dict | MappingProxyType):
         return Opened(partial(_like_dict, value, list(value)), list(value), list(value.values()))
     state = _attributes(value)
@@ -92,11 +100,15 @@ def _attributes(value: Any) -> dict[str, Any]:
     return state
 
 
-def _holds_tensor(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    items = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(item, torch.Tensor) for item in items)
+def _holds_tensor(value: Any, reach: int = 5) -> bool:
+    """Look only so far: an object's links may lead to a whole dataset, which must not be copied."""
+    if isinstance(value, torch.Tensor):
+        return True
+    if not reach or isinstance(value, _NEVER_OPENED):
+        return False
+    if not isinstance(value, list | tuple):
+        value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+    return any(_holds_tensor(item, reach - 1) for item in value)
 
 
 def _like_tuple(model: tuple[Any, ...], children: list[Any]) -> Any:
@@ -108,7 +120,7 @@ def _like_tuple(model: tuple[Any, ...], children: list[Any]) -> Any:
     return made
 
 
-def _like_list(model: list[Any] | deque[Any], children: list[Any]) -> Any:
+def _like_list(model: Any, children: list[Any]) -> Any:
     made = copy.copy(model)
     made.clear()
     made.extend(children)
@@ -130,6 +142,14 @@ def _like_dict(model: Any, keys: list[Any], children: list[Any]) -> Any:
     except (TypeError, KeyError):  # read-only, or a __getattr__ that trips up `copy`
         pass
     return type(model)(items)
+
+
+def _like_dict_with_attributes(
+    model: Any, keys: list[Any], names: list[str], children: list[Any]
+) -> Any:
+    made = _like_dict(model, keys, children[: len(keys)])
+    _assign(made, dict(zip(names, children[len(keys) :], strict=True)))
+    return made
 
 
 def _like_wrapper(model: Any, name: str, keys: list[Any], children: list[Any]) -> Any:

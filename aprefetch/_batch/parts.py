@@ -22,6 +22,11 @@ def mark_on_host(flat: Flat, keys: Collection[str | int], *, must_exist: bool) -
     flat.on_host = {number for (_, stays), number in numbers.items() if stays}
 
 
+def kept_parts(flat: Flat, keys: Collection[str | int]) -> list[Spec]:
+    parts = _top_level(flat.spec)
+    return [node.children[at] for node, at, names in parts if any(n in keys for n in names)]
+
+
 def replace_part(batch: Any, key: str | int, change: Callable[[Any], Any], asker: str) -> Any:
     """Return a batch like this one, with `change` applied to one part."""
     flat = Flat(batch)

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from .tensors import is_numeric
-from .tree import ATOMS
 
+ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 _NOT_DATA = (type, ModuleType, CodeType, FrameType)  # through these, everything is reachable
 
 

@@ -1,4 +1,4 @@
-"""Cut a batch into rows: in ranges for several devices, or one by one for several requests."""
+"""Cut a batch into rows: in ranges for several devices. `replies.py` cuts them one by one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .tensors import copy_leaf, dress_like, is_plain, undress
-from .tree import Flat, Node, Opaque, Spec, build, leaf_indices
+from .tensors import dress_like, undress
+from .tree import Flat, Node, Opaque, Spec, build
 
 
 def count_rows(flat: Flat) -> int:
@@ -26,47 +26,19 @@ def split(flat: Flat, parts: int) -> list[Any]:
     ranges = [slice(edges[part], edges[part + 1]) for part in range(parts)]
 
     def cut_tensor(tensor: Tensor) -> list[Any]:
-        return [_rows_of(tensor, picked) if tensor.dim() else tensor for picked in ranges]
+        return [rows_of(tensor, picked) if tensor.dim() else tensor for picked in ranges]
 
     def cut_sequence(node: Node, path: str) -> list[Any] | None:
-        if path == "batch" or len(node.children) != rows or not _is_flat_sequence(node):
+        if path == "batch" or len(node.children) != rows or not is_flat_sequence(node):
             return None
         values = [build(child, ()) for child in node.children]
         return [node.build(values[picked]) for picked in ranges]
 
-    cutter = _Cutter(flat, rows, ranges, cut_tensor, cut_sequence)
+    cutter = Cutter(flat, rows, ranges, cut_tensor, cut_sequence)
     return cutter.cut(flat.spec, "batch", f"the batch's first tensor has {rows}")
 
 
-def unbatch(flat: Flat, rows: int) -> list[Any]:
-    """Return each row of a result, in memory of its own.
-
-    A list with no tensor in it always counts as rows. Were it repeated, each request would see
-    the others' answers.
-    """
-    expected = f"the batch had {rows} requests"
-
-    def cut_tensor(tensor: Tensor) -> list[Any]:
-        if tensor.dim() and is_plain(tensor):
-            return list(torch.ops.aten.unbind_copy.int(tensor))
-        picks = [_rows_of(tensor, row) if tensor.dim() else tensor for row in range(rows)]
-        return [copy_leaf(pick) for pick in picks]
-
-    def cut_sequence(node: Node, path: str) -> list[Any] | None:
-        is_list = node.make is list and next(leaf_indices(node), None) is None
-        if not is_list and (path == "result" or not _is_flat_sequence(node)):
-            return None
-        _check_rows(len(node.children), rows, path, expected)
-        return [build(child, ()) for child in node.children]
-
-    cutter = _Cutter(flat, rows, range(rows), cut_tensor, cut_sequence)
-    replies = cutter.cut(flat.spec, "result", expected)
-    if not cutter.found_rows:
-        raise ValueError(f"the result has no tensor or list with rows, but {expected}")
-    return replies
-
-
-class _Cutter:
+class Cutter:
     """Walks a batch once, and builds one like it for each pick of rows."""
 
     def __init__(
@@ -85,28 +57,30 @@ class _Cutter:
         self._pieces: dict[int, list[Any]] = {}
         self.found_rows = False
 
+    def cut_object(self, value: Any, path: str, expected: str) -> list[Any]:
+        if isinstance(value, np.ndarray) and value.shape[:1] == (self._rows,):  # names, say
+            self.found_rows = True
+            return [value[pick] for pick in self._picks]
+        return [value] * len(self._picks)
+
     def cut(self, spec: Spec, path: str, expected: str) -> list[Any]:
         if isinstance(spec, int):
             tensor = self._leaves[spec]
             if tensor.dim():
-                _check_rows(tensor.size(0), self._rows, path, expected)
+                check_rows(tensor.size(0), self._rows, path, expected)
                 self.found_rows = True
             if spec not in self._pieces:
                 self._pieces[spec] = self._cut_tensor(tensor)
             return self._pieces[spec]
         if isinstance(spec, Opaque):
-            value = spec.value
-            if isinstance(value, np.ndarray) and value.shape[:1] == (self._rows,):  # names, say
-                self.found_rows = True
-                return [value[pick] for pick in self._picks]
-            return [value] * len(self._picks)
+            return self.cut_object(spec.value, path, expected)
         if (pieces := self._cut_sequence(spec, path)) is not None:
             self.found_rows = True
             return pieces
         whole = build(spec, self._leaves) if spec.moves_itself else None
         batch_size = getattr(whole, "batch_size", None)
         if whole is not None and isinstance(batch_size, torch.Size) and batch_size:  # a TensorDict
-            _check_rows(batch_size[0], self._rows, path, expected)
+            check_rows(batch_size[0], self._rows, path, expected)
             self.found_rows = True
             return [whole[p].clone() if isinstance(p, int) else whole[p] for p in self._picks]
         columns = [
@@ -116,17 +90,21 @@ class _Cutter:
         return [spec.build([column[i] for column in columns]) for i in range(len(self._picks))]
 
 
-def _is_flat_sequence(node: Node) -> bool:
+def is_flat_sequence(node: Node) -> bool:
     return node.keys is None and all(isinstance(child, Opaque) for child in node.children)
 
 
-def _check_rows(found: int, rows: int, path: str, expected: str) -> None:
+def check_rows(found: int, rows: int, path: str, expected: str) -> None:
     if found != rows:
         raise ValueError(f"{path} has {found} rows, but {expected}")
 
 
-def _rows_of(tensor: Tensor, pick: int | slice) -> Tensor:
+def rows_of(tensor: Tensor, pick: int | slice) -> Tensor:
     bare = undress(tensor)
+    if bare is not tensor and vars(tensor):  # its own indexing knows which metadata is whose
+        own = tensor[pick]
+        if type(own) is type(tensor) and vars(own).keys() >= vars(tensor).keys():
+            return own
     if isinstance(pick, int):
         rows = bare[pick]
     elif bare.is_nested:

@@ -12,10 +12,10 @@ import numpy as np
 from torch import Tensor, strided
 
 from .containers import Make, independent, moves_itself, open_container
+from .reachable import ATOMS, reachable_tensors
 from .tensors import as_tensor, count_bytes, is_numeric
 
 MAX_DEPTH = 64
-ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 
 
 class Opaque:
@@ -88,7 +88,7 @@ class Flat:
     on_host: Collection[int] = ()  # the leaves under a `keep_on_host` key
     has_arrays = False
     has_self_movers = False  # some container has its own `.to()`
-    _has_objects = False
+    has_objects = False  # anything but tensors, arrays, scalars and plain containers
     _prying: tuple[int, ...] | None = None  # ids of the open objects, while prying
 
     def __init__(self, batch: Any) -> None:
@@ -105,7 +105,7 @@ class Flat:
 
     def detached(self) -> "Flat":
         """Return the structure alone, which neither holds the batch nor changes with it."""
-        if self._has_objects:
+        if self.has_objects:
             _detach(self.spec)
         hollow = copy.copy(self)
         hollow.leaves = []
@@ -151,13 +151,12 @@ class Flat:
         return node
 
     def _visit_object(self, value: Any, depth: int) -> Spec:
-        outer = self._prying
+        outer, self.has_objects = self._prying, True
         is_back_reference = outer is not None and id(value) in outer
         opened = None if is_back_reference else open_container(value, pry=outer is not None)
         if opened is None:
             return Opaque(value)
         node = _ObjectNode(opened.make, opened.keys, [])
-        self._has_objects = True
         node.by_attribute = opened.by_attribute
         node.moves_itself = moves_itself(value)
         if outer is not None:
@@ -167,8 +166,8 @@ class Flat:
         self._fill(node, value, opened.children, depth)
         self._prying = outer
         if node.moves_itself:
-            if next(leaf_indices(node), None) is None:  # a unit, say, whose `.to` converts
-                return Opaque(value)
+            if next(leaf_indices(node), None) is None and not reachable_tensors(value)[0]:
+                return Opaque(value)  # a unit, say, whose `.to` converts
             self.has_self_movers = True
         return node
 

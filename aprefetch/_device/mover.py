@@ -4,12 +4,14 @@ import contextlib
 import threading
 import warnings
 from collections import deque
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 
 from .._batch.reachable import reachable_tensors
 from .._batch.self_moving import rebuild_moved
+from .._batch.strays import Stray, find_stray
 from .._batch.tensors import copy_leaf
 from .._batch.tree import Flat
 from .._sync.threads import OurThread
@@ -62,6 +64,7 @@ class Mover:
     """Moves batches to the CPU. Each step runs on the thread named in its docstring."""
 
     slots: int | None = None  # most batches on the device, where that is bounded
+    warned_of_strays = False
     keeps_arrays = False  # on the CPU, where they would otherwise become tensors
     moves_on_delivery = False  # every batch is `Deferred`
 
@@ -98,6 +101,17 @@ class Mover:
         if snapshot or shared:
             return flat.rebuild([copy_leaf(leaf) for leaf in flat.leaves])
         return flat.rebuild(flat.leaves) if flat.has_arrays else batch
+
+    def find_stray(self, batch: Any, flat: Flat, keep: Collection[str | int]) -> Stray | None:
+        """Producer: look for a tensor that the move will miss, until one has been reported."""
+        if flat.has_objects and self.device.type != "cpu" and not self.warned_of_strays:
+            return find_stray(batch, flat, keep)
+        return None
+
+    def report(self, stray: Stray) -> None:
+        if not self.warned_of_strays:
+            self.warned_of_strays = True
+            stray.warn()
 
     def catch_up(self) -> None:
         """Consumer: order the transfer thread's later work after what has been queued so far."""

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from .._batch.strays import Stray
 from .._device.mover import Mover
 from .._device.ordering import Fence, Handover
 from .._observe import timeline
@@ -38,7 +39,18 @@ class Mark(NamedTuple):
 class Parcel:
     """A batch on its way, or the error that stands in its place."""
 
-    __slots__ = ("batch", "nbytes", "round", "marks", "offset", "late", "fence", "error", "fatal")
+    __slots__ = (
+        "batch",
+        "nbytes",
+        "round",
+        "marks",
+        "offset",
+        "late",
+        "fence",
+        "error",
+        "fatal",
+        "stray",
+    )
 
     def __init__(self, batch: Any, nbytes: int) -> None:
         self.batch = batch
@@ -50,6 +62,7 @@ class Parcel:
         self.fence: Fence | Handover | None = None
         self.error: BaseException | None = None
         self.fatal = False  # the error ends the consumer's pass
+        self.stray: Stray | None = None
 
 
 class BatchQueue:

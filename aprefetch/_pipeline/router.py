@@ -3,6 +3,7 @@
 A round is one batch for each lane: `n` batches under "round_robin", and one otherwise.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,7 +73,13 @@ class Router:
         if self._options.keep_on_host and not flat.on_host:
             mark_on_host(flat, self._options.keep_on_host, must_exist=not self.routed)
         staged = lane.mover.stage(batch, flat, self._snapshot, shared)
-        return Parcel(staged, count_bytes(flat.leaves))
+        parcel = Parcel(staged, count_bytes(flat.leaves))
+        if stray := lane.mover.find_stray(batch, flat, self._options.keep_on_host):
+            if self._options.transform is None:
+                lane.mover.report(stray)
+            else:
+                parcel.stray = stray  # the transform may yet move it
+        return parcel
 
 
 class FirstFree(Router):
@@ -128,7 +135,7 @@ class Broadcast(Router):
                 parcels.append(None)
             elif lane.mover.device.type == "cuda":
                 for_gpus = for_gpus or self._parcel(batch, flat, lane, shared=True)
-                parcels.append(Parcel(for_gpus.batch, for_gpus.nbytes))
+                parcels.append(copy.copy(for_gpus))
             else:
                 parcels.append(self._parcel(batch, flat, lane, shared=True))
         return parcels

@@ -115,6 +115,8 @@ def _transform(parcel: Parcel, lane: Lane, transform: Callable[[Any], Any]) -> N
     copied, before = lane.mover.mark_copied(), meter.transform.total
     with meter.transform, torch.no_grad():
         parcel.batch = transform(parcel.batch)
+    if parcel.stray is not None and parcel.stray.is_in(parcel.batch):
+        lane.mover.report(parcel.stray)
     parcel.fence = fence = lane.mover.seal(parcel.batch, True, copied)
     if copied is not None and isinstance(fence, Fence):
         meter.transform_on_device.add(copied, fence.ready, meter.transform.total - before)

@@ -1,8 +1,10 @@
 """`Batcher`: turn single requests into batches."""
 
 import asyncio
+import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from time import perf_counter
 from typing import Any, Self
 
@@ -18,7 +20,8 @@ from .._sync import process
 from .._sync.threads import Jobs, join_async, wait_for_job
 from .._sync.waiting import Condition, running_loop, wait, wait_async
 from .item import Item
-from .requests import Request, RequestQueue
+from .reader import Reader, Rows
+from .requests import Reply, Request, RequestQueue
 from .server import Server, fail
 
 
@@ -27,12 +30,14 @@ class Batcher:
 
     Args:
         fn: Gets a batch on `device`, on its own thread, under `inference_mode`. Row `i` of its
-            result returns to request `i`, on the host.
+            result returns to request `i`, on the host. An `async def` one runs on the loop that
+            entered the block. A generator yields one result per step, for `iterate`.
         device: None is the current CUDA device, else the CPU.
         max_size: Most requests in a batch.
         max_wait: Seconds that a request may wait for others while `fn` is free.
         max_pending: Most requests waiting for a batch; one more raises `Overloaded`.
         collate: Makes a batch from a list of samples. The default is `default_collate`.
+        unbatch: Makes one reply per request from a result, as `list` does from a list of them.
     """
 
     def __init__(
@@ -44,8 +49,13 @@ class Batcher:
         max_wait: float = 0.0,
         max_pending: int = 1024,
         collate: Callable[[list[Any]], Any] | None = None,
+        unbatch: Callable[[Any], Iterable[Any]] | None = None,
     ) -> None:
-        _checks.sync_function("fn", fn, optional=False)
+        if not callable(fn):
+            raise TypeError(f"fn must be a function or other callable, not {fn!r}")
+        _checks.sync_function("unbatch", unbatch)
+        self._unbatch = unbatch
+        self._server: Server | None = None
         _checks.sync_function("collate", collate)
         self._fn = fn
         self._collate = default_collate if collate is None else collate
@@ -53,6 +63,9 @@ class Batcher:
         self._max_pending = _checks.whole_number("max_pending", max_pending, 1)
         self._max_size = min(_checks.whole_number("max_size", max_size, 1), self._max_pending)
         self._mover = make_mover(resolve_device(device), copy_streams=1, pin=True)
+        is_async = inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn)
+        if is_async and self._mover.device.type == "mps":
+            raise ValueError("an async fn cannot be given batches on MPS; use device='cpu'")
         self._lock = threading.Lock()
         # A custom collate may well join samples of different shapes, by padding them.
         self._pending = RequestQueue(by_form=self._collate is default_collate)
@@ -66,7 +79,7 @@ class Batcher:
         running_loop()
         if self._accepting or self._jobs.alive():
             raise RuntimeError("this Batcher is already running")
-        server = Server(self._fn, self._collate, self._mover)
+        self._server = server = Server(self._fn, self._collate, self._unbatch, self._mover)
         with self._lock:
             if self._mover.device.type == "mps":  # which is not safe to use from two threads
                 self._jobs.adopt("batcher", asyncio.create_task(self._serve_on_loop(server)))
@@ -87,9 +100,33 @@ class Batcher:
             self._abort()
             await join_async(self._jobs.alive())
 
+    @property
+    def pending(self) -> int:
+        """How many requests wait for a batch."""
+        return len(self._pending)
+
     async def submit(self, sample: Any) -> Any:
         """Return this sample's row of the result. Raise `Overloaded` at once if too many wait."""
         reply = running_loop().create_future()
+        request = self._enqueue(sample, reply)
+        try:
+            return await reply
+        except asyncio.CancelledError:
+            self._withdraw(request)
+            raise
+        finally:
+            del reply, request  # an error's traceback would otherwise lead back to the error
+
+    def iterate(self, sample: Any) -> Reader:
+        """Give `async for` this sample's row of each result that a generator `fn` yields.
+
+        The request is made, or refused with `Overloaded`, by this call.
+        """
+        rows = Rows(running_loop())
+        rows.on_leaving = partial(self._withdraw, self._enqueue(sample, rows))
+        return Reader(rows)
+
+    def _enqueue(self, sample: Any, reply: Reply) -> Request:
         self._check_accepting()  # before any copying: refusals are many just when time is short
         flat = Flat(sample)
         request = Request(Item(sample, flat, snapshot=True), form_of(flat.spec, flat.leaves), reply)
@@ -98,14 +135,13 @@ class Batcher:
             self._pending.add(request)
             if len(self._pending) in (1, self._max_size):
                 self._arrival.notify()
-        try:
-            return await reply
-        except asyncio.CancelledError:
-            with self._lock:
-                self._pending.remove(request)
-            raise
-        finally:
-            del reply, request  # an error's traceback would otherwise lead back to the error
+        return request
+
+    def _withdraw(self, request: Request) -> None:
+        with self._lock:
+            self._pending.remove(request)
+        if self._server is not None:
+            self._server.cancel_if_unwanted()
 
     def _check_accepting(self) -> None:
         if not self._accepting:
@@ -157,3 +193,5 @@ class Batcher:
                 unanswered += self._pending.take(self._max_size)
             self._arrival.notify()
         fail(unanswered, anyio.ClosedResourceError("the Batcher was cancelled"), "the Batcher")
+        if self._server is not None:
+            self._server.cancel_if_unwanted()

@@ -1,26 +1,42 @@
-"""`Channel`: a bounded source that tasks and threads push into."""
+"""`Channel`: a bounded source that tasks, threads and other processes push into."""
 
-import threading
+import asyncio
+import warnings
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from time import perf_counter
-from typing import Any, Generic, Literal, Self, TypeVar
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
+from weakref import finalize
 
 import anyio
 from torch.utils.data import default_collate
 
 from .. import _checks
+from .._batch.reachable import ATOMS
 from .._batch.tree import Flat
 from .._device.mover import Mover
 from .._device.resolve import CPU
-from .._errors import Overloaded, deliverable
+from .._errors import deliverable
 from .._sources.ours import Pushed
 from .._sources.reader import Interrupted
+from .._sync import process
 from .._sync.executor import Executor, run_here
 from .._sync.threads import Jobs
-from .._sync.waiting import Bell, Condition, wait, wait_async, wait_for_future
+from .._sync.waiting import (
+    Bell,
+    Condition,
+    running_loop,
+    wait,
+    wait_async,
+    wait_for_future,
+    wake_task,
+)
 from .item import Item
+from .mailbox import Mailbox
+from .post import Post
+from .remote import ChannelSender
 
 T = TypeVar("T")
 
@@ -55,43 +71,76 @@ class Channel(_Receiver[T]):
         overflow: Literal["wait", "drop_oldest", "raise"] = "wait",
         snapshot: bool = True,
     ) -> None:
-        self._capacity = _checks.whole_number("capacity", capacity, 1)
+        capacity = _checks.whole_number("capacity", capacity, 1)
         _checks.one_of("overflow", overflow, ("wait", "drop_oldest", "raise"))
         _checks.flag("snapshot", snapshot)
-        self._overflow = overflow
+        self._box = Mailbox(capacity, overflow)
         self._snapshot = snapshot
-        self._lock = threading.Lock()
-        self._items: deque[tuple[float, Item]] = deque()  # with the time each was added
-        self._added = Condition()
-        self._removed = Condition()
-        self._closed = False
-        self._error: BaseException | None = None
-        self._dropped = 0
+        self._post: Post | None = None
+        self._is_inherited = False
+        process.services.add(self)
 
     @property
     def dropped(self) -> int:
         """How many items "drop_oldest" has pushed out."""
-        return self._dropped
+        return self._box.dropped
+
+    @property
+    def pending(self) -> int:
+        """How many items wait for the consumer."""
+        return len(self._box.items)
 
     async def put(self, item: T) -> None:
         """Add an item. If this is cancelled, the item was not added."""
-        taken = Item(item, Flat(item), snapshot=self._snapshot)
-        await wait_async(self._lock, self._blocked_by_room, lambda: self._add(taken))
+        box, taken = self._box, self._take_from_caller(item)
+        woken = running_loop().create_future()
+        turn = partial(_wake_task, woken)
+        try:
+            with box.lock:
+                has_room = box.ask(turn)
+            await (asyncio.sleep(0) if has_room else woken)  # other tasks always get a turn
+            with box.lock:
+                box.add(taken, turn)
+        except BaseException as error:
+            if not isinstance(error, GeneratorExit) or not box.lock.locked():  # the collector's
+                box.withdraw(turn)
+            raise
 
     def put_sync(self, item: T) -> None:
         """Add an item from a thread, blocking it while `put` would wait."""
-        taken = Item(item, Flat(item), snapshot=self._snapshot)
-        wait(self._lock, self._blocked_by_room, lambda: self._add(taken))
+        box, taken, bell = self._box, self._take_from_caller(item), SimpleQueue[None]()
+
+        def turn() -> bool:
+            bell.put(None)
+            return True
+
+        try:
+            with box.lock:
+                if box.ask(turn):
+                    return box.add(taken, turn)
+            bell.get()
+            with box.lock:
+                return box.add(taken, turn)
+        except BaseException:
+            box.withdraw(turn)
+            raise
+
+    def sender(self) -> ChannelSender[T]:
+        """Return a picklable end, with `put`, `put_sync` and `close`, for another process."""
+        with self._box.lock:
+            if self._box.closed:
+                raise anyio.ClosedResourceError("the channel is closed")
+            if self._post is None:
+                self._post = Post(self._box)
+                finalize(self, self._post._abort)
+            return self._post.sender()
 
     def close(self, error: BaseException | None = None) -> None:
         """End the channel: its consumer gets what is queued, and then the end or `error`."""
         if error is not None and not isinstance(error, BaseException):
             raise TypeError(f"error must be an exception object or None, not {error!r}")
-        with self._lock:
-            if not self._closed:
-                self._closed, self._error = True, error
-                self._added.notify()
-                self._removed.notify()
+        self._box.close(error)
+        self._abort()
 
     def batches(
         self,
@@ -101,9 +150,9 @@ class Channel(_Receiver[T]):
         collate: Callable[[list[T]], Any] | None = None,
     ) -> "_Batches":
         """Group the items. A short batch goes once its oldest item is `max_wait` seconds old."""
-        if _checks.whole_number("size", size, 1) > self._capacity:
+        if _checks.whole_number("size", size, 1) > self._box.capacity:
             raise ValueError(
-                f"size={size} is more than the channel's capacity of {self._capacity}, so no "
+                f"size={size} is more than the channel's capacity of {self._box.capacity}, so no "
                 "batch could fill; raise the capacity"
             )
         if max_wait is not None:
@@ -112,11 +161,34 @@ class Channel(_Receiver[T]):
         return _Batches(self, size, max_wait, default_collate if collate is None else collate)
 
     async def __anext__(self) -> T:
-        items = await wait_async(self._lock, lambda: self._blocked(1, None), lambda: self._take(1))
-        if not items:
+        box = self._box
+        if box.items:
+            await asyncio.sleep(0)
+            with box.lock:
+                if box.items:
+                    return box.take(1)[0].accept()  # type: ignore[no-any-return]
+        if not (
+            items := await wait_async(box.lock, lambda: box.blocked(1, None), lambda: box.take(1))
+        ):
             raise StopAsyncIteration
         item: T = items[0].accept()
         return item
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Channel cannot be pickled; give another process channel.sender()")
+
+    def _take_from_caller(self, item: T) -> Item:
+        if self._is_inherited:
+            warnings.warn(
+                "this is a forked copy of the Channel, so its items never reach the process that "
+                "made it; give the actor channel.sender() instead",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+            self._is_inherited = False
+        if type(item) in ATOMS:
+            return Item.arrived(item)
+        return Item(item, Flat(item), snapshot=self._snapshot)
 
     def _read(self, called_off: Callable[[], bool], bell: Bell | None) -> Any:
         return self._read_some(1, None, called_off, bell)[0].accept()
@@ -127,40 +199,29 @@ class Channel(_Receiver[T]):
         def blocked() -> Condition | None:
             if called_off():
                 raise Interrupted
-            return self._blocked(size, max_wait)
+            return self._box.blocked(size, max_wait)
 
-        if items := wait(self._lock, blocked, lambda: self._take(size), bell):
+        if items := wait(self._box.lock, blocked, lambda: self._box.take(size), bell):
             return items
         raise StopIteration
 
-    def _blocked_by_room(self) -> Condition | None:
-        must_wait = self._overflow == "wait" and len(self._items) >= self._capacity
-        return self._removed if must_wait and not self._closed else None
+    def _abort(self) -> None:
+        if self._post is not None:
+            self._post._abort()
 
-    def _add(self, item: Item) -> None:
-        if self._closed:
-            raise anyio.ClosedResourceError("the channel is closed")
-        if len(self._items) >= self._capacity:
-            if self._overflow == "raise":
-                raise Overloaded(f"the channel is full, at its capacity of {self._capacity}")
-            self._items.popleft()
-            self._dropped += 1
-        self._items.append((perf_counter(), item))
-        self._added.notify()
+    def _in_forked_child(self) -> None:
+        self._is_inherited = True
+        self._box.forget_putters()
 
-    def _blocked(self, size: int, max_wait: float | None) -> Condition | None:
-        if self._closed or len(self._items) >= size:
-            return None
-        if not self._items or max_wait is None:
-            return self._added
-        due = self._items[0][0] + max_wait
-        return None if perf_counter() >= due else self._added.until(due)
 
-    def _take(self, size: int) -> list[Item]:
-        if not self._items and self._error is not None:
-            raise deliverable(self._error, "a producer of the channel")
-        self._removed.notify()
-        return [self._items.popleft()[1] for _ in range(min(size, len(self._items)))]
+def _wake_task(woken: asyncio.Future[None]) -> bool:
+    if woken.done() or (loop := woken.get_loop()).is_closed():  # cancelled, and yet to withdraw
+        return False
+    if asyncio._get_running_loop() is loop:
+        woken.set_result(None)
+    else:
+        wake_task(woken, None)
+    return True
 
 
 class _Batches(_Receiver[Any]):
@@ -186,7 +247,7 @@ class _Batches(_Receiver[Any]):
 
     async def __anext__(self) -> Any:
         while True:
-            if not await wait_async(self._channel._lock, self._blocked, self._start_collating):
+            if not await wait_async(self._channel._box.lock, self._blocked, self._start_collating):
                 raise StopAsyncIteration
             oldest = self._collating[0]
             await wait_for_future(oldest)
@@ -196,10 +257,10 @@ class _Batches(_Receiver[Any]):
                 return self._collating.popleft().result().accept()
 
     def _blocked(self) -> Condition | None:
-        return None if self._collating else self._channel._blocked(self._size, self._max_wait)
+        return None if self._collating else self._channel._box.blocked(self._size, self._max_wait)
 
     def _start_collating(self) -> bool:
-        if not self._collating and (items := self._channel._take(self._size)):
+        if not self._collating and (items := self._channel._box.take(self._size)):
             set_up_thread = Mover(CPU).thread_setup()
 
             def collate() -> Item:

@@ -1,6 +1,6 @@
 """Take an item from a caller, so that another thread can use it later."""
 
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -23,6 +23,13 @@ class Item:
         on_gpu = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_cuda]
         self._handover = Handover(on_gpu) if on_gpu else None
         self.on_mps = any(isinstance(leaf, Tensor) and leaf.is_mps for leaf in leaves)
+
+    @classmethod
+    def arrived(cls, value: Any) -> Self:
+        """Wrap a scalar, or what has come from another process. Neither needs any care."""
+        item = cls.__new__(cls)
+        item._value, item._handover, item.on_mps = value, None, False
+        return item
 
     def accept(self) -> Any:
         """Return the item, safe to use on this thread's current streams."""

@@ -3,26 +3,30 @@
 import asyncio
 from collections.abc import Hashable
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 from .item import Item
+from .reader import Rows
+
+Reply: TypeAlias = asyncio.Future[Any] | Rows
 
 
 class Request:
     """One sample, and the future for its reply."""
 
-    __slots__ = ("item", "form", "reply", "since")
+    __slots__ = ("item", "form", "reply", "streams", "since")
 
-    def __init__(self, item: Item, form: Hashable, reply: asyncio.Future[Any]) -> None:
+    def __init__(self, item: Item, form: Hashable, reply: Reply) -> None:
         self.item = item
         self.form = form  # requests of one form can be stacked
-        self.reply: asyncio.Future[Any] | None = reply
+        self.reply: Reply | None = reply
+        self.streams = isinstance(reply, Rows)
         self.since = perf_counter()
 
     def is_wanted(self) -> bool:
         return (reply := self.reply) is not None and not reply.done()
 
-    def take_reply(self) -> asyncio.Future[Any] | None:
+    def take_reply(self) -> Reply | None:
         reply, self.reply = self.reply, None  # an error's traceback holds the request
         return reply
 
@@ -67,4 +71,4 @@ class RequestQueue:
         return taken
 
     def _group_of(self, request: Request) -> Hashable:
-        return request.form if self._by_form else None
+        return request.streams, request.form if self._by_form else None

@@ -69,7 +69,7 @@ async def sleep_async(
     woken = running_loop().create_future()
     try:
         for condition in conditions:
-            condition.waiters[woken] = partial(_wake_task, woken)
+            condition.waiters[woken] = partial(wake_task, woken)
         await (asyncio.sleep(0) if is_ready() else _sleep(woken, deadline))
     finally:
         for condition in conditions:
@@ -120,7 +120,7 @@ async def wait_async(lock: LockType, blocked: Blocked, take: Callable[[], T]) ->
             condition = blocked()
             if condition is not None:
                 woken = loop.create_future()
-                condition.waiters[woken] = partial(_wake_task, woken)
+                condition.waiters[woken] = partial(wake_task, woken)
             elif had_turn:
                 return take()
         had_turn = True
@@ -138,7 +138,7 @@ async def wait_for_future(
 ) -> None:
     """Wait until a future is done or the deadline passes. Cancelling leaves the future alone."""
     woken = running_loop().create_future()
-    future.add_done_callback(partial(_wake_task, woken))
+    future.add_done_callback(partial(wake_task, woken))
     await _sleep(woken, deadline)
 
 
@@ -188,7 +188,7 @@ def _seconds_until(deadline: float) -> float:
     return min(max(deadline - perf_counter(), 0.0), 86_400.0)
 
 
-def _wake_task(woken: asyncio.Future[None], _: object) -> None:
+def wake_task(woken: asyncio.Future[None], _: object) -> None:
     call_on_loop(woken.get_loop(), _resolve, woken)
 
 

@@ -36,6 +36,11 @@ def _close_inherited() -> None:
 process.child_resets.append(_close_inherited)
 
 
+def framed(message: Any) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(data)) + data
+
+
 class Link:
     """One end. One thread at a time may send, and one may receive."""
 
@@ -47,8 +52,7 @@ class Link:
         self._chunk = memoryview(bytearray(_CHUNK))
 
     def send(self, message: Any) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self.outbox.append(memoryview(_LENGTH.pack(len(data)) + data))
+        self.outbox.append(memoryview(framed(message)))
         self.flush()
 
     def flush(self) -> None:

@@ -1,4 +1,4 @@
-"""Lightning, Fabric, Accelerate and Hugging Face's Trainer. The plain loader's run is the reference."""
+"""Lightning, Fabric, Accelerate and Hugging Face's Trainer, against the plain loader's run."""
 
 import socket
 from functools import partial
