@@ -177,7 +177,7 @@ async def test_leaving_by_cancellation_fails_the_requests():
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"fn": None}, {"fn": asyncio.sleep}, {"max_size": 0}, {"max_wait": -1}, {"max_pending": 0}],
+    [{"fn": None}, {"unbatch": 1}, {"max_size": 0}, {"max_wait": -1}, {"max_pending": 0}],
 )
 def test_a_wrong_argument_fails_at_the_call(arguments):
     with pytest.raises((TypeError, ValueError), match=f"^{next(iter(arguments))} "):

@@ -81,7 +81,9 @@ def test_other_leaves_arrive_as_they_are():
 
     leaves = [object(), Unit(), np.array(["a"]), np.ma.array([1]), np.float32(1), torch.Size([1])]
     leaves += [torch.nn.Linear(1, 1), {1, 2}, len, Frozen]
-    for got, leaf in zip(through(leaves, "meta"), leaves, strict=True):
+    with pytest.warns(RuntimeWarning, match="inside a Linear"):
+        delivered = through(leaves, "meta")
+    for got, leaf in zip(delivered, leaves, strict=True):
         assert got is leaf
 
 

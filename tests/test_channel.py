@@ -173,3 +173,32 @@ async def test_a_wait_cancelled_during_collate_loses_nothing():
 def test_a_wrong_argument_fails_at_the_call(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("actors", [4, 300])
+async def test_blocked_puts_are_served_in_turn(actors):
+    channel = Channel(2)
+
+    async def act(name):
+        while True:
+            await channel.put(name)
+
+    tasks = [asyncio.create_task(act(name)) for name in range(actors)]
+    await turns()
+    assert channel.pending == 2
+    got = [await anext(channel) for _ in range(3 * actors)]
+    for task in tasks:
+        task.cancel()
+    shares = [got.count(name) for name in range(actors)]
+    assert max(shares) - min(shares) <= 2 and min(shares) >= 2
+
+
+async def test_a_put_cancelled_as_its_turn_comes_passes_the_place_on():
+    channel = Channel(1)
+    await channel.put(0)
+    first, second = (asyncio.create_task(channel.put(n)) for n in (1, 2))
+    await turns()
+    next(channel)
+    first.cancel()
+    await second
+    assert (next(channel), channel.pending) == (2, 0)

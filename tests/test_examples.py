@@ -1,6 +1,7 @@
 """The examples, run as their users run them."""
 
 import collections
+import concurrent.futures
 import contextlib
 import importlib
 import json
@@ -134,7 +135,8 @@ def tiny_language_model(tmp_path):
     characters.train_from_iterator([], show_progress=False)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters._tokenizer)
     sizes = {"vocab_size": 256, "n_embd": 16, "n_layer": 1, "n_head": 1}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=1.0)
+    torch.manual_seed(0)
     for part in (tokenizer, transformers.GPT2LMHeadModel(config)):
         part.save_pretrained(tmp_path / "tiny")
     return tmp_path / "tiny"
@@ -158,6 +160,19 @@ def test_actor_learner_learns():
     output = example("actor_learner")
     assert number_after("mean return", output) > 195
     assert "policy lag" in output
+
+
+def test_the_learner_goes_on_when_an_actor_process_is_killed():
+    with start_python("-u", "examples/actor_processes.py", env=ONE_THREAD) as learner:
+        try:
+            actor = psutil.Process(int(learner.stdout.readline().split()[1]))
+            assert any(line.startswith("update 10") for line in learner.stdout)
+            actor.kill()
+            output = learner.stdout.read()
+            assert learner.wait() == 0, output + learner.stderr.read()
+        finally:
+            learner.kill()
+    assert "was lost" in output and number_after("mean return", output) > 195
 
 
 async def test_a_mean_return_just_past_the_goal_is_shown_as_past_it(import_example, capsys):
@@ -187,8 +202,8 @@ def test_an_actors_crash_ends_the_run_with_that_error(import_example, run):
 
 
 @contextlib.contextmanager
-def serving(*arguments):
-    with start_python("examples/serve.py", "--port", 0, *arguments) as server:
+def serving(name, *arguments):
+    with start_python(f"examples/{name}.py", "--port", 0, *arguments, env=ONE_THREAD) as server:
         try:
             found = (re.search(r"running on (\S+)", line) for line in server.stderr)
             url = next(match for match in found if match)[1]
@@ -208,7 +223,10 @@ def request_bytes(body):
 def test_the_server(import_example):
     image, label = import_example("digits").load_digits()[0][0]
     digit = {"pixels": (image.flatten() * 16).tolist()}
-    with serving("--max-pending", 1) as (server, client), contextlib.ExitStack() as sockets:
+    with (
+        serving("serve", "--max-pending", 1) as (server, client),
+        contextlib.ExitStack() as sockets,
+    ):
 
         def connect():
             address = ("127.0.0.1", client.base_url.port)
@@ -251,3 +269,18 @@ def test_the_server(import_example):
         half_sent.sendall(request[-5:])
         assert half_sent.recv(4096).startswith(b"HTTP/1.1 200")
         assert "Traceback" not in server.communicate(timeout=PATIENCE)[1]
+
+
+def test_many_clients_get_their_own_tokens_while_others_leave(tiny_language_model):
+    def generate(number):
+        query = {"prompt": f"{number} " * (number + 1), "tokens": 5 + number}
+        with client.stream("GET", "/generate", params=query) as response:
+            lines = response.iter_lines()
+            return next(lines) if number % 5 == 4 else list(lines)
+
+    with serving("generate", "--model", tiny_language_model) as (_, client):
+        alone = list(map(generate, range(20)))
+        with concurrent.futures.ThreadPoolExecutor(20) as clients:
+            assert list(clients.map(generate, range(20))) == alone
+        assert client.get("/generate?prompt=").status_code == 422
+    assert len(alone[3]) == 8 and len({each[0] for each in alone}) > 3

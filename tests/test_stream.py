@@ -204,6 +204,20 @@ def test_snapshot_is_skipped_only_where_batches_are_fresh():
     assert is_copied(DataLoader([0], collate_fn=lambda _: tensor))
     assert not is_copied([tensor], snapshot=False)
 
+    class Stacks(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, *arguments):
+            return (
+                tensor
+                if function is torch.stack
+                else super().__torch_function__(function, *arguments)
+            )
+
+    stacking = DataLoader([torch.ones(2).as_subclass(Stacks)])
+    assert not is_copied(stacking) and is_copied(stacking, snapshot=True)
+    (channel := aprefetch.Channel(1, snapshot=False)).put_sync(tensor)
+    assert not is_copied(channel)
+
 
 class Failing:
     def __init__(self, error, where):

@@ -5,6 +5,7 @@ references that the garbage collector sees: attributes, closures, partials, sets
 """
 
 import gc
+from collections.abc import Iterable
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,6 +19,27 @@ ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 _NOT_DATA = (type, ModuleType, CodeType, FrameType)  # through these, everything is reachable
 
 
+def reachable(root: Any) -> Iterable[Any]:
+    """Return the objects, other than atoms, that `root` holds."""
+    seen: dict[int, Any] = {}  # the values keep their ids from being used again
+    pending = [root]
+    while pending:
+        value = pending.pop()
+        cls = type(value)
+        if cls in ATOMS or id(value) in seen or issubclass(cls, _NOT_DATA):
+            continue
+        seen[id(value)] = value
+        if issubclass(cls, Tensor):
+            pending += vars(value).values()
+        elif cls is FunctionType:  # all but its globals
+            pending += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        elif issubclass(cls, np.ndarray):
+            pending += value.ravel().tolist() if value.dtype.hasobject else ()
+        elif cls is not torch.UntypedStorage:
+            pending += gc.get_referents(value)
+    return seen.values()
+
+
 def reachable_tensors(root: Any, *, arrays: bool = False) -> tuple[list[Tensor], type | None]:
     """Return the tensors, and the type of a native object that may hold others out of sight.
 
@@ -25,30 +47,16 @@ def reachable_tensors(root: Any, *, arrays: bool = False) -> tuple[list[Tensor],
     """
     tensors: list[Tensor] = []
     sealed = None
-    seen: dict[int, Any] = {}  # the values keep their ids from being used again
-    pending = [root]
-    while pending:
-        value = pending.pop()
+    for value in reachable(root):
         cls = type(value)
-        if cls in ATOMS or id(value) in seen:
-            continue
-        seen[id(value)] = value
         if issubclass(cls, Tensor):
             tensors.append(value)
-            pending += vars(value).values()
         elif cls is torch.UntypedStorage:
             tensors.append(torch.empty(0, dtype=torch.uint8, device=value.device).set_(value))
-        elif cls is FunctionType:  # all but its globals
-            pending += [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
         elif issubclass(cls, np.ndarray):
-            if value.dtype.hasobject:
-                pending += value.ravel().tolist()
-            elif arrays and is_numeric(value):
-                tensors.append(value)
-        elif not issubclass(cls, _NOT_DATA):
-            pending += gc.get_referents(value)
-            if _is_sealed(cls):
-                sealed = cls
+            tensors += [value] * (arrays and is_numeric(value))
+        elif _is_sealed(cls):
+            sealed = cls
     return tensors, sealed
 
 

@@ -6,13 +6,14 @@ may. Whatever is not cut goes to every request, so each such part is looked at.
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .reachable import ATOMS, reachable_tensors
+from .reachable import reachable
 from .rows import Cutter, check_rows, is_flat_sequence, rows_of
 from .tensors import copy_leaf, is_plain, undress
 from .tree import Flat, Node, Opaque, Spec, build, leaf_indices
@@ -120,13 +121,11 @@ def _own_leaf(leaf: Any) -> Any:
 
 
 def _may_have_rows(value: Any, rows: int) -> bool:
-    if type(value) in ATOMS:
-        return False
-    if reachable_tensors(value, arrays=True)[0]:
-        return True
-    held = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
-    parts = (x for x in (value, *held) if isinstance(x, list | set | frozenset | np.ndarray))
-    return rows > 1 and any(getattr(x, "ndim", 1) and len(x) == rows for x in parts)
+    return not isinstance(value, Enum | torch.Size) and any(
+        isinstance(part, Tensor | np.ndarray)
+        or (isinstance(part, list | tuple | set | frozenset) and 1 < len(part) == rows)
+        for part in reachable(value)
+    )
 
 
 def _may_be_one_each(node: Node, leaves: list[Any]) -> bool:

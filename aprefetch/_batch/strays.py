@@ -22,9 +22,10 @@ class Stray(NamedTuple):
 
     def warn(self) -> None:
         warnings.warn(
-            f"a tensor in {self.where} stays on the host, because aprefetch does not know how to "
-            "rebuild that object; make it a dataclass, give it a .to(device) method, or register "
-            "it with PyTorch's pytree; or name it in keep_on_host if it is meant to stay",
+            f"a tensor in {self.where} stays on the host, because aprefetch cannot rebuild that "
+            "object; make it a dataclass, give it a .to(device) method (a Module's is not called, "
+            "as it works in place), or register it with PyTorch's pytree; or name it in "
+            "keep_on_host if it is meant to stay",
             RuntimeWarning,
             stacklevel=1,
         )

@@ -9,8 +9,8 @@ import torch
 from .._batch.tree import Flat, Node, Opaque
 from . import order as orders
 from .order import Order
-from .pool import Task
 from .pooled import PooledMap
+from .tasks import Task
 from .work import Outcome, Work
 
 

@@ -99,7 +99,8 @@ class History:
             return resume._replace(finished=True)  # its generators have yet to be advanced
         if trail is not None and self.asked_for is None:
             position = trail.position()
-            moved_on = settings.sampler_epoch() != position.sampler_epoch and trail.was_read()
+            same = (position.sampler_epoch, trail.sampler_epoch)
+            moved_on = settings.sampler_epoch() not in same and trail.was_read()
             if not (moved_on or trail.is_over()):
                 if position.has_begun() or settings.seed is not None:
                     return position._replace(draws=list(position.draws))

@@ -7,10 +7,12 @@ import time
 from collections import deque
 from typing import Any
 
+from .._sources.frameworks import forget_loaded_state
 from .._sources.reader import END, Interrupted
 from .._transport.collate import collate_into
 from .._transport.sender import Sender
-from .reads import AsyncReads, Read, Reads
+from .async_reads import AsyncReads
+from .reads import Read, Reads
 from .settings import Recipe
 from .work import Outcome, Progress
 
@@ -32,6 +34,8 @@ class IterableFetcher:
         self._batches, self._ended = start.batches, start.ended
         self._state = start.state
         self._to_replay = 0 if start.state or start.ended else start.batches
+        self._may_be_spent = bool(start.state) and not start.batches  # it is the last epoch's
+        self._is_loaded = False
         self._iterator: Any = None
         if not start.ended:
             self._open()
@@ -79,6 +83,7 @@ class IterableFetcher:
         dataset, state = self._recipe.dataset, copy.deepcopy(self._state or {})
         if "dataset" in state:
             dataset.load_state_dict(state["dataset"])
+            self._is_loaded = True
         self._iterator = iterate(dataset)
         if "iterator" in state:
             self._iterator.load_state_dict(state["iterator"])
@@ -91,8 +96,20 @@ class IterableFetcher:
         samples: list[Any] = []
         while len(samples) < self._size and (sample := next(self._iterator, END)) is not END:
             samples.append(sample)
+        if self._must_reopen(samples, iter):
+            return self._take()
         self._state = self._save()
         return samples
+
+    def _must_reopen(self, samples: list[Any], iterate: Any) -> bool:
+        if self._is_loaded:
+            self._is_loaded = False
+            forget_loaded_state(self._recipe.dataset)
+        is_spent, self._may_be_spent = self._may_be_spent and not samples, False
+        if is_spent:
+            self._state = None
+            self._begin(iterate)
+        return is_spent
 
     def _save(self) -> Any:
         """A dataset that cannot give its state is replayed, with a warning, if it is resumed."""
@@ -127,7 +144,7 @@ class AsyncIterableFetcher(IterableFetcher):
         read = self._asked.popleft()
         self._ask()
         if read.error is not None:
-            self._ended = self._iterator is None  # it could not even be opened
+            self._ended = self._iterator is None or self.reads.is_broken
             errors, read.error = [read.error], None
             raise errors.pop()  # a local would make a cycle with the traceback
         samples, self._state = read.value
@@ -142,6 +159,9 @@ class AsyncIterableFetcher(IterableFetcher):
                 self._ran_out = True
             else:
                 samples.append(sample)
+        if self._must_reopen(samples, aiter):
+            self._ran_out = False
+            return await self._take_async(None)
         return samples, self._save()
 
     async def _close_iterator(self) -> None:

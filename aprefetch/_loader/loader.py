@@ -100,7 +100,7 @@ class DataLoader(data.DataLoader[T_co], Loads):
         if isinstance(self.dataset, _AsIterable):
             vars(self)["dataset"] = dataset
         if sampler is None and batch_sampler is None and not is_iterable(dataset):
-            self.sampler.set_epoch = EpochNote()  # type: ignore[union-attr]
+            self.sampler.set_epoch = EpochNote()  # type: ignore[attr-defined]
         check_device(device)
         _checks.sync_function("transform", transform)
         # Lightning rebuilds a loader from the attributes that are named as its arguments are.
@@ -125,7 +125,7 @@ class DataLoader(data.DataLoader[T_co], Loads):
     @property
     def worker_init_fn(self) -> Any:
         """As given. Reading it is how we learn that Accelerate is replacing this loader."""
-        changed = {"device": self.device != "cpu", "transform": self.transform}
+        changed: dict[str, Any] = {"device": self.device != "cpu", "transform": self.transform}
         changed |= {"seed": self.seed is not None, "concurrency": self.concurrency}
         changed |= {"retries": self.retries, "max_bad_samples": self.max_bad_samples}
         warn_if_being_rebuilt(
@@ -255,13 +255,18 @@ class DataLoader(data.DataLoader[T_co], Loads):
         if self._needs_pipeline():
             return iter(self._new_stream(_DEPTH))
         self._stream, self._meter = None, _new_meter()
-        return self._refreshed().open(how._replace(delivery=None), self._meter)
+        return self._refreshed().open(how, self._meter)
 
     def _is_fresh(self) -> bool:
         return self.transform is None and self._refreshed()._is_fresh()
 
     def _finish_epoch(self) -> None:
         self._core.history.finish_epoch()
+
+    def _has_moved_on(self) -> bool:
+        core = self._refreshed()
+        resume = core.history.resume
+        return resume is not None and core.settings.sampler_epoch() != resume.sampler_epoch
 
     def _idle_share(self) -> float | None:
         history = self._core.history

@@ -58,7 +58,7 @@ class Opening:
             self._resume_iterable(resume)
         else:
             self._resume_map(resume)
-        self.trail.delivery = self._delivery
+        self.trail.delivery, self.trail.sampler_epoch = self._delivery, settings.sampler_epoch()
         history.trail, history.resume, history.asked_for = self.trail, None, None
 
     def _afresh(self, epoch: int, base_seed: int | None, starts: tuple[Progress, ...] = ()) -> None:
@@ -72,9 +72,16 @@ class Opening:
         else:
             with self._history.drawing():
                 batches, base_seed = self._draw_as_pytorch(base_seed, draws)
+            if epoch and self.pool is None and base_seed == self._history.lasting_seed:
+                base_seed = rngs.mix(base_seed, epoch) >> 1  # or new workers would repeat epoch 0
         origin = origin._replace(base_seed=base_seed, draws=draws)
         if settings.recipe.iterable:
             fresh = (Progress(),) * max(settings.num_workers, 1)
+            last = self._history.trail
+            if not starts and last is not None and last.ended and self.pool is not None:
+                # The workers' copies go on by themselves. A saved state has to say from where.
+                ends = _states_only(last.position().workers)
+                return self._read_iterable(origin._replace(workers=ends), fresh)
             return self._read_iterable(origin._replace(workers=starts or fresh))
         self.trail = Trail(origin, settings.length())
         return self._read_map(Order(settings, epoch, batches), epoch, base_seed)
@@ -96,7 +103,7 @@ class Opening:
 
     def _after(self, resume: Position, epoch: int | None) -> None:
         """Go on to a later epoch than the loaded one. With None, give no batches."""
-        settings, starts = self._settings, ()
+        settings, starts = self._settings, tuple[Progress, ...]()
         if not settings.recipe.iterable and own_generators(settings):
             ended = resume._replace(finished=True)
             self._order_of(resume).skip_to(ended, settings, lambda _: None)  # advances them
@@ -105,14 +112,15 @@ class Opening:
             return
         outlasts = settings.persistent or not settings.num_workers
         if outlasts and resume.finished and len(resume.workers) == max(settings.num_workers, 1):
-            starts = tuple(Progress(state=progress.state) for progress in resume.workers)  # type: ignore[assignment]
-            self.may_be_empty = any(progress.state for progress in resume.workers)
+            starts = _states_only(resume.workers)
         self._afresh(epoch, self._history.lasting_seed, starts)
 
     def _resume_map(self, resume: Position) -> None:
         settings, order = self._settings, self._order_of(resume)
         self.trail = Trail(resume, settings.length())
         if not order.skip_to(resume, settings, self.trail.passed):
+            if self._history.asked_for is not None:  # the user's loop repeats its number
+                return None
             return self._afresh(resume.epoch + 1, self._history.lasting_seed)
         self.trail.rebase(order.digest, settings.rank())
         # The same seed would give the epoch's first augmentation once more.
@@ -128,7 +136,7 @@ class Opening:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        self.may_be_empty = True
+        self.may_be_empty = self._history.asked_for is None
         return self._delegate(resume) if self._is_delegated() else self._read_iterable(resume)
 
     def _order_of(self, resume: Position) -> Order:
@@ -148,14 +156,14 @@ class Opening:
         self.schedule = schedule = kind(settings, self._pool(seed), self._to_gpu, self._pin)
         schedule.begin(order, epoch)
 
-    def _read_iterable(self, origin: Position) -> None:
+    def _read_iterable(self, origin: Position, starts: tuple[Progress, ...] = ()) -> None:
         settings, self.trail = self._settings, Trail(origin, None)
         if not settings.num_workers:
             self.schedule = LocalIterable(settings, origin.workers[0])
             return
         pool = self._pool(origin.base_seed or 0)
         self.schedule = schedule = PooledIterable(settings, pool, self._to_gpu, self._pin)
-        schedule.begin(origin.workers, origin.turn)
+        schedule.begin(starts or origin.workers, origin.turn)
 
     def _is_delegated(self) -> bool:
         return self._by_pytorch is not None
@@ -175,6 +183,10 @@ class Opening:
             self.pool = Pool(self._settings, seed)
             self._history.lasting_seed = seed if self._settings.persistent else None
         return self.pool
+
+
+def _states_only(workers: tuple[Progress, ...]) -> tuple[Progress, ...]:
+    return tuple(Progress(state=progress.state) for progress in workers)
 
 
 def _warn_if_unrepeatable(settings: Settings, threaded: bool) -> None:

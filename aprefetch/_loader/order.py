@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sized
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -141,7 +142,7 @@ def _apart_from_the_trainer(
         with rngs.globals_restored():
             if states is not None:
                 rngs.restore(generators, states)
-            chunk = list(islice(batches, count))
+            chunk = [_own(indices) for indices in islice(batches, count)]
             states = rngs.states_of(generators)
         yield from chunk
         if len(chunk) < count:
@@ -170,16 +171,20 @@ def _without(
 def _numbered(batches: Iterator[Any], batched: bool, key: int | None) -> Iterator[Work]:
     position = digest = 0
     for number, indices in enumerate(batches):
-        if type(indices) is list:
-            indices = indices.copy()  # a sampler may refill one
-        elif isinstance(indices, torch.Tensor):
-            indices = indices.clone()  # or pickling would send the whole of its storage
-        elif batched and not isinstance(indices, Sized):
+        indices = _own(indices)
+        if batched and not isinstance(indices, Sized):
             indices = list(indices)
         size = len(indices) if batched else 1
         digest = zlib.crc32(_as_bytes(indices if batched else [indices]), digest)
         yield Work(number, indices, size, position, digest, key)
         position += size
+
+
+def _own(indices: Any) -> Any:
+    """A sampler may refill one list, and pickling a tensor sends the whole of its storage."""
+    if isinstance(indices, list | np.ndarray):
+        return copy.copy(indices)
+    return indices.clone() if isinstance(indices, torch.Tensor) else indices
 
 
 def _as_bytes(indices: Any) -> bytes:

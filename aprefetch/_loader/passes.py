@@ -22,7 +22,7 @@ from .._torch_private import pin_batch
 from .history import History
 from .opening import Opening
 from .pool import Pool
-from .schedules import TimedOut, WorkersFailed
+from .schedules import Made, TimedOut, WorkersFailed
 from .settings import Settings
 from .work import Outcome, RemoteError, Work
 
@@ -45,6 +45,10 @@ class LoaderPass:
         self._history, self._make_opening, self._pin = history, make_opening, pin
         self._kept = kept  # the loader's persistent workers, while no pass has them
         self._opening: Opening | None = None
+        self._watches_sampler = any(  # it may count its own epochs
+            hasattr(each, "epoch") and not type(each).__module__.startswith("torch.")
+            for each in settings.samplers()
+        )
         self._pid = os.getpid()
         self._inside = self._closed = self._warned_of_retries = False
         self._why_closed: Exception | None = None
@@ -105,7 +109,7 @@ class LoaderPass:
         opening = self._opening or self._open()
         while True:
             try:
-                made = opening.schedule.take()
+                made = self._take(opening)
             except TimedOut as error:
                 opening.trail.mark()
                 raise RuntimeError(*error.args) from None
@@ -128,14 +132,20 @@ class LoaderPass:
                 opening.trail.mark()
                 return self._deliver(outcomes.pop(), pinned=opening.schedule.pins)
 
+    def _take(self, opening: Opening) -> Made | None:
+        if not self._watches_sampler:
+            return opening.schedule.take()
+        before = self.settings.sampler_epoch()
+        try:
+            return opening.schedule.take()
+        finally:
+            if (after := self.settings.sampler_epoch()) != before:
+                opening.trail.sampler_epoch = after
+
     def _reopen(self, spent: Opening) -> Opening:
         """An iterable that was loaded with the state of its end has nothing left. Read it anew."""
-        origin = spent.trail.origin
-        if origin.has_begun():
-            spent.trail.ended = True
-            self._history.resume = origin._replace(finished=True)
-        else:
-            self._history.asked_for = origin.epoch
+        spent.trail.ended = True
+        self._history.resume = spent.trail.origin._replace(finished=True)
         self._release(spent)
         return self._open()
 
@@ -149,12 +159,14 @@ class LoaderPass:
                 "the sample at index {} raised {}, and was read again; further retries in this "
                 "pass are not reported".format(*outcome.retried[0])
             )
+        for index, error in outcome.bad:
+            self._count_bad(index, _rebuilt(error))
         if errors[0] is not None:
             if outcome.index is not None and not self.settings.num_workers:
                 errors[0].add_note(f"It was reading the sample at index {outcome.index}.")
+            if outcome.index is not None and (most := self.settings.recipe.max_bad_samples):
+                errors[0].add_note(f"Too many samples are bad for max_bad_samples={most}.")
             raise errors.pop()
-        for index, error in outcome.bad:
-            self._count_bad(index, _rebuilt(error))
         return pin_batch(outcome.batch) if self._pin and not pinned else outcome.batch
 
     def _count_bad(self, index: Any, error: BaseException) -> None:

@@ -28,22 +28,10 @@ from .._transport.link import Link, Selector, keep_from_forks
 from .._transport.receiver import Receiver
 from . import worker as child
 from .settings import Settings
-from .work import Outcome, Work
+from .tasks import Task, blame
+from .work import Outcome
 
 _LIVENESS = 0.25  # seconds; a dead worker's link stays open if some other process has inherited it
-
-
-class Task:
-    """One batch that has been asked for."""
-
-    def __init__(self, order: Any) -> None:
-        self.order = order
-        self.outcome: Outcome | None = None
-        self.worker = 0
-        self.deaths = 0  # of workers that were making it
-        self.reading: int | None = None  # the offset that a careful worker has announced
-        self.to_gpu = False
-        self.pinning: Any = None
 
 
 class _Worker:
@@ -54,7 +42,7 @@ class _Worker:
             ours, theirs = socket.socketpair()
             self.link = Link(ours)
             self.give, self.tickets = socket.socketpair()
-            keep_from_forks(self.give)
+            keep_from_forks(self.give).setblocking(False)
             self.tickets.setblocking(False)
             arguments = settings.recipe, theirs, self.tickets, number, settings.num_workers, seed
             context = settings.context or torch.multiprocessing
@@ -68,10 +56,21 @@ class _Worker:
         keep_from_forks(self.tickets)
         self.receiver = Receiver(self.process.pid)
         self.tasks: dict[int, Task] = {}
+        self.backlog: deque[tuple[int, Any]] = deque()  # a socket holds only some 200 tickets
+
+    def flush(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while self.backlog:
+                if ticket := self.backlog[0][0]:
+                    self.give.send(child.TICKET.pack(ticket))
+                self.link.send(self.backlog.popleft())
+        self.link.flush()
 
     def take_back(self) -> Task | None:
         """Return the oldest task that the worker has not begun."""
         ticket = child.take_ticket(self.tickets)
+        while not ticket and self.backlog and self.backlog[0][0]:
+            ticket = self.backlog.popleft()[0]
         return None if ticket is None else self.tasks.pop(ticket, None)
 
     def hang_up(self) -> None:
@@ -107,15 +106,17 @@ class Pool:
         return not (self.closed or self.changing or self.failure) and self.pid == os.getpid()
 
     def send(self, number: int, order: Any) -> None:
-        self._worker(number).link.send((0, order))
+        worker = self._worker(number)
+        worker.backlog.append((0, order))
+        worker.flush()
 
     def submit(self, task: Task, number: int) -> None:
         worker, was_changing = self._worker(number), self.changing
         self.changing = True
         task.worker, ticket = number, next(self._numbers)
         worker.tasks[ticket] = task
-        worker.give.sendall(child.TICKET.pack(ticket))
-        worker.link.send((ticket, task.order))
+        worker.backlog.append((ticket, task.order))
+        worker.flush()
         self.changing = was_changing
 
     def start_all(self) -> None:
@@ -155,8 +156,10 @@ class Pool:
     def poll(self, timeout: float) -> bool:
         """Wait for the workers, and deal with what they say. Return whether a batch came."""
         for worker in self.workers:
-            if worker.link.outbox:
-                worker.link.flush()
+            if (worker.link.outbox or worker.backlog) and not self.failure:
+                self.changing = True
+                worker.flush()
+                self.changing = False
                 timeout = min(timeout, 0.001)
         ready = self._selector.select(min(timeout, _LIVENESS))
         self.changing, came = True, False
@@ -234,7 +237,7 @@ class Pool:
         dead.process.join(GRACE)
         dead.process.kill()
         how, tasks = describe_death(dead.process), list(dead.tasks.values())
-        if failure := _blame(tasks, how, recipe.retries, recipe.max_bad_samples, recipe.batched):
+        if failure := blame(tasks, how, recipe):
             self.failure = self.failure or failure
             return
         dead.hang_up()
@@ -259,24 +262,3 @@ class Pool:
     def _in_forked_child(self) -> None:
         self.workers, self.closed = [], True
         self.guesses.clear()
-
-
-def _blame(tasks: list[Task], how: str, retries: int, spare: int, batched: bool) -> str | None:
-    """Count a death against the dead worker's tasks. Describe it, if it ends the pass."""
-    culprit = next(
-        (task for task in tasks if task.reading is not None), tasks[0] if tasks else None
-    )
-    if culprit is None or not isinstance(work := culprit.order, Work):
-        return None if retries else how
-    indices, offset = list(work.indices) if batched else [work.indices], culprit.reading
-    culprit.deaths += 1
-    if culprit.deaths > retries:
-        if offset is None:
-            return f"{how}, while making the batch of the indices {indices!s:.200}"
-        how = f"{how}, each time that it read the sample at index {indices[offset]}"
-        if len(work.lethal) >= spare or offset in dict(work.lethal):
-            return how
-        culprit.order, culprit.deaths = work._replace(lethal=(*work.lethal, (offset, how))), 0
-    for task in tasks:
-        task.order, task.reading = task.order._replace(careful=True), None
-    return None

@@ -13,9 +13,10 @@ from .._sync.executor import Executor
 from .._sync.threads import Jobs
 from .._torch_private import pin_batch
 from .order import Order
-from .pool import Pool, Task
+from .pool import Pool
 from .schedules import Made, Schedule, TimedOut, WorkersFailed
 from .settings import Settings
+from .tasks import Task
 from .work import Outcome, Progress, Work
 from .worker import NEXT
 

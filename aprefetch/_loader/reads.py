@@ -1,13 +1,10 @@
-"""Read many samples at once: on threads, or as tasks on a private loop.
+"""Read many samples at once, on threads.
 
 Reads start in the order asked for, whichever batch they belong to. Memory is bounded by whoever
 asks, since only so many batches are asked for at a time.
 """
 
-import asyncio
-import contextlib
-import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
@@ -15,12 +12,9 @@ from typing import Any
 from .._device.modes import Modes
 from .._device.mover import Mover
 from .._device.resolve import CPU
-from .._errors import deliverable
 from .._sources.reader import Interrupted
-from .._sources.traits import inner_datasets
-from .._sync.loop import PrivateLoop
 from .._sync.threads import Jobs, join
-from .._sync.waiting import Condition, call_on_loop, sleep_until
+from .._sync.waiting import Condition, sleep_until
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0  # seconds
 
@@ -52,6 +46,8 @@ class Read:
 
 class Reads:
     """Runs reads on threads, which are started as they are needed."""
+
+    is_broken = False  # every later read will fail
 
     def __init__(self, dataset: Any, concurrency: int, retries: int) -> None:
         self._dataset, self._concurrency, self._retries = dataset, concurrency, retries
@@ -127,111 +123,3 @@ class Reads:
                     return
             else:
                 return
-
-
-class AsyncReads(Reads):
-    """Runs reads in lasting tasks, inside the dataset's `async with`.
-
-    Each task ends by awaiting `at_exit`, so a generator can live and die in one task.
-    """
-
-    def __init__(
-        self,
-        dataset: Any,
-        concurrency: int,
-        retries: int,
-        at_exit: Callable[[], Awaitable[None]] | None = None,
-    ) -> None:
-        super().__init__(dataset, concurrency, retries)
-        self._at_exit = at_exit
-        self._private = PrivateLoop()
-        self._pending: asyncio.Queue[Read] = asyncio.Queue()
-        self._news = asyncio.Event()
-        self._main: asyncio.Task[None] | None = None
-        self._jobs.spawn("sample loop", self._run)
-
-    def start(self, reads: list[Read]) -> None:
-        for read in reads:
-            read.started = True
-        call_on_loop(self._private.loop, self._enqueue, reads)
-
-    def _enqueue(self, reads: list[Read]) -> None:
-        for read in reads:
-            self._pending.put_nowait(read)
-        self._readers = min(self._readers + len(reads), self._concurrency)
-        self._news.set()
-
-    def stop(self) -> None:
-        if not self._stopped:
-            super().stop()
-            call_on_loop(self._private.loop, self._cancel)
-
-    def _cancel(self) -> None:
-        if self._main is not None:
-            self._main.cancel()
-
-    def _run(self) -> None:
-        try:
-            with self._modes.applied(), contextlib.suppress(asyncio.CancelledError):
-                self._private.run(self._serve_all())
-        finally:
-            self._private.close()
-
-    async def _serve_all(self) -> None:
-        self._main = asyncio.current_task()
-        async with contextlib.AsyncExitStack() as stack:
-            failure, tasks = None, list[asyncio.Task[None]]()
-            try:
-                if not self._stopped:
-                    await stack.enter_async_context(entered(self._dataset))
-            except Exception as error:
-                failure = error
-            with contextlib.suppress(asyncio.CancelledError):  # the dataset sees a normal exit
-                while not self._stopped:
-                    while len(tasks) < self._readers:
-                        tasks.append(asyncio.create_task(self._serve_async(failure)))
-                    await self._news.wait()
-                    self._news.clear()
-            self._main = None
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-
-    async def _serve_async(self, failure: Exception | None) -> None:
-        try:
-            while not self._stopped:
-                read = await self._pending.get()
-                if failure is not None:
-                    read.error = failure
-                elif not read.done:
-                    await self._attempt_async(read)
-                self._finish(read)
-                del read  # which holds its sample
-        finally:
-            if (at_exit := self._at_exit) is not None:
-                self._at_exit = None
-                await at_exit()
-
-    async def _attempt_async(self, read: Read) -> None:
-        for pause in pauses(self._retries):
-            try:
-                value = read.call(read.index)
-                read.value = await value if inspect.isawaitable(value) else value
-            except BaseException as error:
-                if pause is None or not isinstance(error, Exception):
-                    read.error = deliverable(error, "the dataset")
-                    return
-                read.retried = repr(error)
-                await asyncio.sleep(pause)
-            else:
-                return
-
-
-@contextlib.asynccontextmanager
-async def entered(dataset: Any) -> AsyncIterator[None]:
-    """Enter a dataset, or those under PyTorch's wrappers, where they are context managers."""
-    async with contextlib.AsyncExitStack() as stack:
-        for part in [dataset] if hasattr(dataset, "__aenter__") else inner_datasets(dataset):
-            if hasattr(part, "__aenter__"):
-                await stack.enter_async_context(part)
-        yield

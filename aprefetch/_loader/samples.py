@@ -13,7 +13,8 @@ from .._sources.reader import Interrupted
 from .._torch_private import stacking_with
 from .._transport.collate import stack_into
 from .._transport.sender import Sender
-from .reads import AsyncReads, CalledOff, Read, Reads, pauses
+from .async_reads import AsyncReads
+from .reads import CalledOff, Read, Reads, pauses
 from .rngs import seed_globals
 from .rows import Rows
 from .settings import Recipe
@@ -91,7 +92,7 @@ class MapFetcher:
 
     def _read_together(self, work: Work, reads: list[Read] | None, outcome: Outcome) -> Any:
         get_many, outcome.index = self._recipe.dataset.__getitems__, work.indices
-        if not work.careful:
+        if not work.one_by_one:
             try:
                 return self._read(
                     reads[0] if reads else Read(get_many, work.indices), work, 0, outcome
@@ -127,18 +128,22 @@ class MapFetcher:
         try:
             if offset in lethal:
                 raise RuntimeError(lethal[offset])
+            if work.careful:
+                self.announce(offset)
             return self._read_sample(index, work, offset, outcome, read)
         except (Interrupted, CalledOff):
             raise
         except Exception as error:
             if len(outcome.bad) >= self._recipe.max_bad_samples:
                 raise
-            indices = list(self._indices(work))
-            others = [*range(offset + 1, len(indices)), *reversed(range(offset))]
-            neighbours = [*(indices[n] for n in others if n not in lethal), *work.spares]
-            for neighbour in neighbours[: self._recipe.max_bad_samples]:
+            indices = [*self._indices(work), *work.spares]
+            others = [*range(offset + 1, work.size), *reversed(range(offset))]
+            others += range(work.size, len(indices))
+            for other in [n for n in others if n not in lethal][: self._recipe.max_bad_samples]:
+                if work.careful:
+                    self.announce(other)
                 with contextlib.suppress(Exception):  # it is counted in its own place
-                    sample = self._read_sample(neighbour, work, offset, Outcome())
+                    sample = self._read_sample(indices[other], work, offset, Outcome())
                     outcome.bad.append((index, error))
                     return sample
             raise
@@ -146,8 +151,6 @@ class MapFetcher:
     def _read_sample(
         self, index: Any, work: Work, offset: int, outcome: Outcome, read: Read | None = None
     ) -> Any:
-        if work.careful:
-            self.announce(offset)
         if not self._recipe.reads_batches:
             return self._read(read or Read(self._get_one, index), work, offset, outcome)
         (sample,) = self._read(

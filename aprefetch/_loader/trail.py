@@ -6,8 +6,6 @@ from collections.abc import Callable
 from .state import Position
 from .work import Outcome, Progress, Work
 
-_MARKS = 16  # more than a pipeline reads ahead
-
 
 class Trail:
     """The positions after a pass's latest batches. It holds nothing that needs closing."""
@@ -17,12 +15,13 @@ class Trail:
         self.produced = 0  # batches and errors
         self.ended = False
         self.delivery: Callable[[], tuple[int, bool]] | None = None  # a pipeline's count, and end
+        self.sampler_epoch = origin.sampler_epoch  # as the sampler itself has left it
         self._length = length
         self._batch, self._digest = origin.batch, origin.digest
         self._ahead: dict[int, int | None] = dict.fromkeys(origin.ahead)  # with their digests
         self._workers, self._turn = origin.workers, origin.turn
         self._marks: deque[tuple[int, int, int, tuple[int, ...], tuple[Progress, ...], int]]
-        self._marks = deque(maxlen=_MARKS)
+        self._marks = deque()
 
     def rebase(self, digest: int, rank: int) -> None:
         """A state from another rank goes on with this rank's order."""
@@ -53,6 +52,9 @@ class Trail:
         self._marks.append(
             (self.produced, self._batch, self._digest, ahead, self._workers, self._turn)
         )
+        delivered = self.produced if self.delivery is None else self.delivery()[0]
+        while len(self._marks) > 1 and self._marks[1][0] < delivered:
+            self._marks.popleft()
 
     def is_over(self) -> bool:
         """Tell whether the consumer has seen the end."""

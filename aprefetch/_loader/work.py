@@ -17,7 +17,8 @@ class Work(NamedTuple):
     key: int | None = None  # with `position`, seeds each sample
     spares: tuple[Any, ...] = ()  # neighbours in the order, to replace bad samples with
     careful: bool = False  # say which sample is being read, since one may kill the worker
-    lethal: tuple[tuple[int, str], ...] = ()  # those known to, by offset, with how it died
+    one_by_one: bool = False  # even through `__getitems__`, whose result may then differ
+    lethal: tuple[tuple[int, str], ...] = ()  # known killers, by offset in indices + spares
 
 
 class Progress(NamedTuple):

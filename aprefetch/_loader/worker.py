@@ -139,8 +139,25 @@ class _Worker:
 
     def _serve_iterable(self) -> None:
         fetcher: IterableFetcher | None = None
+        orders, heard = self._orders(), SimpleQueue[Any]()
+
+        def listen(orders: Iterator[Any] = orders) -> None:
+            """See the link close even while a read waits, so that the dataset gets its exit."""
+            for order in orders:
+                heard.put(order)
+            heard.put(None)
+            closed.set()
+            if (last := fetcher) is not None and last.reads is not None:
+                last.reads.stop()
+
+        closed = threading.Event()
+        if self._recipe.is_async:
+            self._jobs.spawn("listener", listen)
+            orders = iter(heard.get, None)
         try:
-            for task, order in self._orders():
+            for task, order in orders:
+                if closed.is_set():
+                    break
                 if isinstance(order, Progress):
                     if fetcher is not None:
                         fetcher.close()

@@ -1,4 +1,4 @@
-"""Run a producer: over a sync source: on a thread, or on the consumer's own.
+"""Run a producer over a sync source: on a thread, or on the consumer's own.
 
 A generator may hold a `with` block open across its yields, and what that block set up belongs to
 one thread and one context. So a driver stays, parked, for as long as its producer is kept.

@@ -135,8 +135,10 @@ class Pipeline:
 
     def next_epoch(self) -> int:
         """Return the epoch of a pass that would begin now."""
-        now, following = self._position(), self._position_for_new_pass()
-        return now.epoch + (following.at != now.at)
+        now, latest = self._position(), self.latest
+        was_read = self._moved is None and latest.lanes[0].taken and now.epoch == latest.base.epoch
+        is_inside = was_read or (now.at in ("middle", "last") and not now.loaded)
+        return now.epoch + bool(is_inside and not self._goes_on())
 
     def move_to_epoch(self, epoch: int) -> None:
         with self._lock:
@@ -181,8 +183,12 @@ class Pipeline:
 
     def _position_for_new_pass(self) -> Position:
         position = self._position()
-        goes_on = self.latest.can_hand_over() or self.source.goes_on_when_reopened()
-        return position if position.loaded or goes_on else position.for_new_pass()
+        if position.loaded and position.at == "last" and self.source.has_moved_on():
+            return position.for_new_pass()._replace(epoch=position.epoch + 1)
+        return position if position.loaded or self._goes_on() else position.for_new_pass()
+
+    def _goes_on(self) -> bool:
+        return self.latest.can_hand_over() or self.source.goes_on_when_reopened()
 
     def _start_afresh(self) -> None:
         self.jobs = Jobs()

@@ -101,8 +101,10 @@ class Producer:
     def can_run(self) -> bool:
         return self.driver is not None and self.driver.can_run()
 
-    def delivery(self) -> Callable[[], tuple[int, bool]]:
-        lane = self.audience.lanes[0]
+    def delivery(self) -> Callable[[], tuple[int, bool]] | None:
+        lane, *others = self.audience.lanes
+        if others or self._options.checkpoint or self.source.keeps:  # a mark is of what was read
+            return None
         return lambda: (lane.taken, lane.state is FINISHED)
 
     def blocker(self) -> Condition | None:

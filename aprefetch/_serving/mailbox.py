@@ -51,7 +51,7 @@ class Mailbox:
         return has_room
 
     def add(self, item: Item, turn: Turn | None = None) -> None:
-        self._reserved.discard(turn)  # type: ignore[arg-type]
+        self._reserved.discard(turn)
         if self.closed:
             raise anyio.ClosedResourceError("the channel is closed")
         if len(self.items) >= self.capacity:

@@ -34,6 +34,12 @@ def warn_if_being_rebuilt(lost: list[str]) -> None:
         )
 
 
+def forget_loaded_state(dataset: Any) -> None:
+    """A streaming Hugging Face dataset would start every later epoch from the loaded state."""
+    if any(kind.__module__ == "datasets.iterable_dataset" for kind in type(dataset).__mro__):
+        dataset.load_state_dict(None)
+
+
 def warn_if_unsharded(source: Any) -> bool:
     """Return whether a stream over this source has now been warned of."""
     distributed = torch.distributed

@@ -60,6 +60,10 @@ class Loads:
         """Count the epoch of a state that was just loaded as over."""
         raise NotImplementedError
 
+    def _has_moved_on(self) -> bool:
+        """Tell whether the sampler has been given another epoch than a loaded state's."""
+        return False
+
     def _idle_share(self) -> float | None:
         """Return how much of the time that making batches took was spent waiting."""
         return None
@@ -161,6 +165,9 @@ class LoadsSource(Source):
 
     def must_reopen(self, start: Position, first: Any) -> bool:
         return False
+
+    def has_moved_on(self) -> bool:
+        return bool(self.value._has_moved_on())
 
     def _parts(self) -> list[Any]:
         return [self.value]

@@ -98,6 +98,10 @@ class Source:
     def goes_on_when_reopened(self) -> bool:
         return self.keeps and self._is_one_shot()
 
+    def has_moved_on(self) -> bool:
+        """Tell whether a framework has begun a later epoch than the loaded one, behind our back."""
+        return False
+
     def is_idle(self) -> bool:
         return not any(owner.is_leaving() for owner in turns.owners(self.value))
 

@@ -29,8 +29,8 @@ class Owner(Protocol):
     def can_run(self) -> bool:
         """Tell whether waiting for it could help. A task's loop may have stopped."""
 
-    def delivery(self) -> Callable[[], tuple[int, bool]]:
-        """Return what counts the parcels that the first consumer has had, and sees its end."""
+    def delivery(self) -> Callable[[], tuple[int, bool]] | None:
+        """Return what counts the parcels that a lone consumer has had, and sees its end."""
 
     def fail(self, error: BaseException) -> None:
         """Stop reading, and give the consumers this error after the batches so far."""

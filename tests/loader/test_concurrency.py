@@ -12,7 +12,7 @@ from torch.utils import data
 import aprefetch
 from aprefetch import DataLoader, stream
 
-from ..helpers import PATIENCE, arange, collect, values, wait_until_clean
+from ..helpers import PATIENCE, Numbers, arange, collect, values, wait_until_clean
 from .datasets import Augmented, rows
 
 workers = pytest.mark.parametrize("workers", [0, 1])
@@ -251,3 +251,65 @@ def test_own_loop_finishes_a_dropped_generator_on_its_loop():
     next(iter(stream(source(), "cpu", own_loop=True)))
     assert finished.wait(PATIENCE)
     wait_until_clean()
+
+
+def test_a_worker_may_owe_thousands_of_batches():
+    dataset = Numbers(3000, stuck_from=1)
+    with DataLoader(dataset, num_workers=1, prefetch_factor=2000) as loader:
+        assert int(next(iter(loader))) == 0
+    assert len(list(DataLoader(Client(2000, 1000), num_workers=1, concurrency=1000))) == 2000
+
+
+class Fickle(Client):
+    """Its first context fails: as it is entered, or in a task of its own."""
+
+    def __init__(self, later):
+        super().__init__(4)
+        self.later, self.visits = later, 0
+
+    async def __aenter__(self):
+        await super().__aenter__()
+        self.visits += 1
+        self.stuck_from = 0 if self.visits == 1 else None
+        self.group = await asyncio.TaskGroup().__aenter__()
+        if self.visits == 1 and self.later:
+            self.group.create_task(self.fail())
+        elif self.visits == 1:
+            await self.fail()
+
+    async def fail(self):
+        raise ConnectionResetError
+
+    async def __aexit__(self, *exc_info):
+        await self.group.__aexit__(*exc_info)
+
+
+@workers
+@pytest.mark.parametrize("later", [False, True])
+def test_a_context_that_fails_is_an_error_or_is_retried(workers, later):
+    with pytest.raises(Exception) as caught:
+        list(DataLoader(Fickle(later), num_workers=workers))
+    assert "ConnectionResetError" in repr(caught.value)
+    assert values(DataLoader(Fickle(later), num_workers=workers, retries=1)) == [0, 1, 2, 3]
+
+
+def test_leaving_a_pass_cancels_a_persistent_workers_reads():
+    dataset = Client(9, stuck_from=1)
+    options = {"persistent_workers": True, "concurrency": 2, "timeout": PATIENCE}
+    with DataLoader(dataset, num_workers=1, **options) as loader:
+        for _ in range(3):
+            next(iterator := iter(loader))
+            assert all(dataset.begun.acquire(timeout=PATIENCE) for _ in range(3))
+            iterator.close()
+
+
+class Endless(Client):
+    async def __aiter__(self):
+        yield 0
+        await asyncio.Event().wait()
+
+
+def test_closing_exits_an_async_iterable_that_waits_in_a_worker():
+    next(iterator := iter(DataLoader(dataset := Endless(0), num_workers=1)))
+    iterator.close()
+    assert dataset.counts()[:2] == [1, 1]

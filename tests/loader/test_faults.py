@@ -222,3 +222,32 @@ def test_no_stuck_worker_outlives_its_parent(how):
         process.send_signal(how)
         process.communicate(timeout=PATIENCE)  # which waits for the workers' ends of the pipes too
     assert len(workers) == 2
+
+
+def test_neighbours_that_both_kill_are_each_blamed_once():
+    dataset = Flaky(4, {1: 99, 2: 99}, kills=True)
+    loader = DataLoader(dataset, 4, num_workers=1, retries=1, max_bad_samples=2)
+    with pytest.warns(RuntimeWarning):
+        assert rows(loader) == [[0, 3, 3, 3]]
+    assert [index for index, _ in loader.bad_samples] == [1, 2]
+
+
+class Sized(Flaky):
+    def __getitems__(self, indices):
+        return [self[index] * 10 + len(indices) for index in indices]
+
+
+def test_a_batch_read_as_one_is_split_only_to_name_a_killer():
+    with pytest.warns(RuntimeWarning, match="replaced"):
+        assert rows(DataLoader(Sized(2, {1: 1}, kills=True), 2, num_workers=1, retries=1)) == [
+            [2, 12]
+        ]
+    with pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="sample at index 1"):
+        list(DataLoader(Sized(2, {1: 99}, kills=True), 2, num_workers=1, retries=1))
+
+
+def test_too_many_bad_samples_in_one_batch_name_the_limit():
+    loader = DataLoader(Flaky(4, {0: 99, 2: 99}), 4, max_bad_samples=1)
+    with pytest.warns(RuntimeWarning), pytest.raises(OSError, match="max_bad_samples=1"):
+        list(loader)
+    assert len(loader.bad_samples) == 1

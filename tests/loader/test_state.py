@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import os
 import pickle
 import random
 
@@ -199,3 +200,94 @@ def test_a_stream_over_the_loader_resumes_anywhere(kind):
     whole = run()
     for done, (_, state) in enumerate(whole):
         assert [b for b, _ in run(state) if b] == [b for b, _ in whole[done + 1 :] if b], done
+
+
+class Unsized:
+    def __iter__(self):
+        return iter(range(4))
+
+
+@pytest.mark.parametrize(
+    "make", [KINDS["iterable"], lambda: DataLoader(range(4), 2, sampler=Unsized())]
+)
+def test_an_epoch_of_unknown_length_is_not_repeated_after_its_last_batch(make):
+    loader, resumed = make(), make()
+    for _ in loader:
+        state = loader.state_dict()
+    resumed.load_state_dict(state)
+    assert train(resumed, state["epoch"]) == rows(loader)
+
+
+class CountsItsEpochs:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(random.Random(self.epoch).sample(range(8), 8))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sampler_that_counts_its_own_epochs_resumes_in_mid_epoch(workers):
+    loader, resumed = (
+        DataLoader(range(8), 2, sampler=CountsItsEpochs(), num_workers=workers) for _ in range(2)
+    )
+    next(iterator := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert [rows(resumed), rows(resumed)] == [rows(iterator), rows(loader)]
+
+
+class Shifting(Stateful):
+    """Each epoch has other samples."""
+
+    epoch = 0
+
+    def __iter__(self):
+        is_new = not self.start
+        self.epoch += is_new
+        yield from (index + 100 * self.epoch for index in super().__iter__())
+
+    def state_dict(self):
+        return {"at": self.at, "epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.start, self.epoch = state["at"], state["epoch"]
+
+
+def test_a_persistent_worker_with_no_batch_delivered_keeps_its_last_epochs_state():
+    loader, resumed = (DataLoader(Shifting(8), **WORKERS[2]) for _ in range(2))
+    list(loader)
+    next(iterator := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert values(resumed) == values(iterator) == [201, 202, 203, 204, 206]
+
+
+def test_new_persistent_workers_do_not_repeat_the_first_epochs_augmentation():
+    loader, resumed = (DataLoader(Augmented(2), **WORKERS[2]) for _ in range(2))
+    first = rows(loader)
+    resumed.load_state_dict(loader.state_dict())
+    loader.close()
+    assert first not in (rows(resumed), rows(loader))
+
+
+class Refills:
+    def __iter__(self):
+        indices = [0, 0]
+        for first in range(0, 6, 2):
+            indices[:] = first, first + 1
+            yield indices
+
+
+def test_a_sampler_may_refill_one_list():
+    assert rows(DataLoader(range(6), batch_sampler=Refills(), seed=0)) == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_the_loaders_own_state_follows_a_streams_deliveries():
+    loader, resumed = (DataLoader(Augmented(40), seed=0, num_workers=1) for _ in range(2))
+    next(iterator := iter(batches := stream(loader, "cpu", depth=30)))
+    while batches.stats().peak_bytes < 30 * 32:
+        os.sched_yield()
+    resumed.load_state_dict(loader.state_dict())
+    assert rows(resumed) == rows(iterator)
