@@ -1,5 +1,6 @@
 """`DataLoader`: PyTorch's, on our own workers."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -16,7 +17,7 @@ from .._pipeline.options import Options
 from .._pipeline.pipeline import Lifetime, Pipeline
 from .._pipeline.stream import Stream
 from .._sources.adapt import adapt
-from .._sources.frameworks import warn_if_being_rebuilt
+from .._sources.frameworks import state_withheld_by_lightning, warn_if_being_rebuilt
 from .._sources.ours import Loads, Reading
 from .._sources.traits import is_async_iterable_dataset, is_iterable, parts_of
 from .._sync.executor import Executor
@@ -143,6 +144,10 @@ class DataLoader(data.DataLoader[T_co], Loads):
         return list(self._core.history.bad_samples)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if (state := state_withheld_by_lightning(self)) is not None:
+            with contextlib.suppress(ValueError, TypeError):  # Lightning allows other data here
+                self.load_state_dict(state)
+                self._finish_epoch()
         if self._needs_pipeline():
             # With no workers, `seed` can keep its promise only on the caller's thread.
             inline = self.seed is not None and not self.num_workers

@@ -4,6 +4,7 @@ We import none of them. Accelerate rebuilds loaders as stock ones from their att
 it nor Lightning shards anything that is not a DataLoader. Neither says so, so we look at who calls.
 """
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
@@ -15,11 +16,33 @@ import torch
 from .traits import is_from_accelerate, is_iterable, samplers_under
 
 
-def _callers(most: int) -> Iterator[str]:
+def _frames(most: int) -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (most := most - 1):
-        yield frame.f_globals.get("__name__", "")
+        yield frame
         frame = frame.f_back
+
+
+def _callers(most: int) -> list[str]:
+    return [frame.f_globals.get("__name__", "") for frame in _frames(most)]
+
+
+def state_withheld_by_lightning(loader: Any) -> Any:
+    """Call this in `__iter__`. Lightning saves a state at an epoch's end, and never loads that one.
+
+    The run would go on with its first epoch's order. These names are private to Lightning; if they
+    change, we find nothing, and the loader resumes as PyTorch's does.
+    """
+    for frame in _frames(12):
+        if frame.f_code.co_name != "setup_data" or "lightning" not in frame.f_globals["__name__"]:
+            continue
+        with contextlib.suppress(AttributeError, KeyError, ValueError):
+            loop = frame.f_locals["self"]
+            if loop._last_train_dl_reload_epoch < 0:  # or the state is long out of date
+                saved = [x for x in loop._combined_loader.flattened if hasattr(x, "state_dict")]
+                pairs = list(zip(saved, loop._combined_loader_states_to_load, strict=True))
+                return next((state for each, state in pairs if each is loader), None)
+    return None
 
 
 def warn_if_being_rebuilt(lost: list[str]) -> None:

@@ -42,6 +42,17 @@ def test_lightning_resumes_as_if_never_stopped(runs, tmp_path, options, limit):
     runs.check_resumes(make, tmp_path, limit_train_batches=limit)
 
 
+def test_lightning_may_go_on_with_other_data_after_an_epoch(runs, tmp_path):
+    first = runs.trainer(max_epochs=1, enable_checkpointing=True, default_root_dir=tmp_path)
+    first.fit(runs.Model(), aprefetch.DataLoader(runs.SAMPLES, 6, seed=1))
+    other, path = (
+        aprefetch.DataLoader(runs.SAMPLES[:4], 2),
+        first.checkpoint_callback.best_model_path,
+    )
+    runs.trainer(max_epochs=2).fit(model := runs.Model(), other, ckpt_path=path)
+    assert model.seen == [[0, 1], [2, 3]]
+
+
 def test_lightning_saves_a_stream_only_if_it_has_a_state(runs, tmp_path):
     options = {"enable_checkpointing": True, "default_root_dir": tmp_path}
     runs.trainer(**options).fit(runs.Model(), runs.streamed(runs.SAMPLES, 4))
