@@ -1,5 +1,6 @@
 """The loading benchmarks' datasets. The data is synthetic; the files and decoding are real."""
 
+import time
 from pathlib import Path
 
 import numpy as np
@@ -72,14 +73,29 @@ class Ready:
         return self.sample
 
 
+class Waits:
+    """Each sample sleeps for a time, as if it waited for a disk."""
+
+    def __init__(self, length, seconds):
+        self.length, self.seconds = length, seconds
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return torch.full((16,), index)
+
+
 def workloads(folder):
-    """Return each workload's dataset and batch size."""
+    """Return each workload's dataset, its batch size, and the batches to time in a round."""
+    plenty = 10**8
     return {
-        "uint8 images": (Decoded(folder, 64 * 100, floats=False), 64),
-        "float32 images": (Decoded(folder, 64 * 40, floats=True), 64),
-        "JPEGs": (ImageNetJpegs(folder, 64 * 14), 64),
-        "tokens": (Ready(32 * 600, 3, 512, torch.int64), 32),
-        "32 small fields": (Ready(32 * 150, 32, 4, torch.float32), 32),
+        "uint8 images": (Decoded(folder, plenty, floats=False), 64, 200),
+        "float32 images": (Decoded(folder, plenty, floats=True), 64, 50),
+        "JPEGs": (ImageNetJpegs(folder, plenty), 64, 20),
+        "tokens": (Ready(plenty, 3, 512, torch.int64), 32, 1000),
+        "32 small fields": (Ready(plenty, 32, 4, torch.float32), 32, 150),
     }
 
 

@@ -6,6 +6,7 @@ import os
 import platform
 import statistics
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
 
@@ -28,11 +29,20 @@ def interleave(contenders, rounds):
     return results
 
 
+class Ratio(NamedTuple):
+    low: float
+    median: float
+    high: float
+
+    def __str__(self):
+        digits = 1 if self.median >= 3 else 2
+        return f"{self.median:.{digits}f}x ({self.low:.{digits}f}-{self.high:.{digits}f})"
+
+
 def ratio(numerators, denominators):
     """Return the median of the rounds' ratios, and their quartiles."""
     ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
-    low, middle, high = statistics.quantiles(ratios, method="inclusive")
-    return f"{middle:.2f}x ({low:.2f}-{high:.2f})"
+    return Ratio(*statistics.quantiles(ratios, method="inclusive"))
 
 
 def duration(seconds):
@@ -70,13 +80,34 @@ async def timer_lateness():
         ticker.cancel()
 
 
-def print_table(header, rows):
-    rows = [header, *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    for row in rows:
-        print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
+class Table(NamedTuple):
+    title: str
+    header: list
+    rows: list
+
+    def __str__(self):
+        rows = [self.header, *([str(cell) for cell in row] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, ["-" * width for width in widths])
+        lines = ("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+        return "\n".join([self.title, "", *lines, ""])
+
+
+def report(tables):
+    """Print each table as soon as it is measured."""
     print(
-        f"\n{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, "
-        f"torch {torch.__version__}. A ratio is the median over rounds, with its quartiles."
+        f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, "
+        f"torch {torch.__version__}. A ratio is the median over rounds, with its quartiles.\n"
     )
+    for table in tables:
+        print(table, flush=True, end="\n\n")
+
+
+def run_sections(sections, parser):
+    """Return the tables, measured as they are asked for, of the sections on the command line."""
+    by_name = {section.__name__: section for section in sections}
+    parser.add_argument("sections", nargs="*", metavar="|".join(by_name))
+    chosen = parser.parse_intermixed_args().sections or list(by_name)
+    if unknown := set(chosen) - set(by_name):
+        parser.error(f"no such section: {', '.join(unknown)}")
+    return (table for name in chosen for table in by_name[name]())

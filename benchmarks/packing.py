@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 import aprefetch
 
-from .measure import against, interleave, print_table
+from .measure import Table, against, interleave, report
 from .workloads import Fields
 
 
@@ -29,4 +29,4 @@ def compare(workload, *case):
 if __name__ == "__main__":
     rows = [row for n in (2, 8, 32) for row in compare(f"{n} small tensors", n, (4,), 1600 // n)]
     rows += compare("224x224 images", 1, (3, 224, 224), 40)
-    print_table(["batch", "against", "our time", "its time", "our speed"], rows)
+    report([Table("packed()", ["Batch", "Against", "Our time", "Its time", "Our speed"], rows)])

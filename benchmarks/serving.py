@@ -1,5 +1,6 @@
 """`Batcher` under light load, under overload, and over HTTP on loopback."""
 
+import argparse
 import asyncio
 import collections
 import contextlib
@@ -10,14 +11,16 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from time import perf_counter
 
 import numpy as np
 import psutil
+import torch
 
 import aprefetch
 
-from .measure import duration, interleave, percentile, print_table, ratio
+from .measure import Table, duration, interleave, percentile, ratio, report, run_sections, timed
 
 MODEL_TIME, MAX_SIZE = 0.04, 32
 CAPACITY = MAX_SIZE / MODEL_TIME
@@ -66,7 +69,7 @@ async def offer(rate, seconds, troubled=0.0):
     return in_time, answered, latencies, memory
 
 
-def in_process():
+def _under_load():
     latencies = aprefetch.run(offer(100, 15))[2]
     median = statistics.median(latencies)
     yield "median latency at 100/s", f"{duration(median)}, {median / MODEL_TIME:.2f}x the model's"
@@ -79,6 +82,36 @@ def in_process():
             f"{handled / peak:.0%} of peak through fn, {answered / peak:.0%} with good answers; "
             f"{memory[2]:.0f} MiB after 3 s, {memory[-1]:.0f} MiB at the end",
         )
+
+
+def load():
+    yield Table("Poisson arrivals at a 40 ms model", ["Case", "Result"], list(_under_load()))
+
+
+def overhead(batches=300):
+    """Enough clients that every batch is full, against the model alone on stacked batches."""
+    sample, weights = torch.rand(256), torch.rand(256, 10)
+
+    def five_ms(batch):
+        time.sleep(0.005)  # as a wait for a GPU does, this leaves the GIL free
+        return batch @ weights
+
+    def directly(batch=sample.repeat(MAX_SIZE, 1)):  # noqa: B008
+        for _ in range(batches):
+            five_ms(batch)
+
+    async def batched():
+        async def client():
+            for _ in range(batches // 3):
+                await batcher.submit(sample)
+
+        async with aprefetch.Batcher(five_ms, "cpu", max_size=MAX_SIZE) as batcher:
+            await asyncio.gather(*(client() for _ in range(3 * MAX_SIZE)))
+
+    runs = {"direct": directly, "ours": lambda: aprefetch.run(batched())}
+    times = interleave({name: partial(timed, run) for name, run in runs.items()}, 5)
+    rows = [["5 ms", ratio(times["direct"], times["ours"])]]
+    yield Table("Batcher's throughput, relative to calling the model", ["Model", "Speed"], rows)
 
 
 async def hammer(port, path, connections=64, seconds=3):
@@ -129,14 +162,15 @@ def over_http():
         servers = {name: stack.enter_context(server(*words)) for name, words in commands.items()}
         results = interleave(servers, 5)
     own = [rate for rate, _, _ in results["examples/serve.py"]]
+    rows = []
     for name, rounds in results.items():
         rates, medians, tails = map(list, zip(*rounds, strict=True))
-        yield (
-            f"HTTP, 64 connections: {name}",
-            f"{statistics.median(rates):.0f}/s, median {duration(medians)}, "
-            f"p99 {duration(tails)}; our speed {ratio(own, rates)}",
-        )
+        rate = f"{statistics.median(rates):.0f}"
+        rows.append([name, rate, duration(medians), duration(tails), ratio(own, rates)])
+    header = ["Server", "Requests a second", "Median", "p99", "Our speed"]
+    yield Table("Over HTTP, with 64 connections", header, rows)
 
 
 if __name__ == "__main__":
-    print_table(["case", "result"], [*in_process(), *over_http()])
+    torch.set_num_threads(1)
+    report(run_sections([overhead, load, over_http], argparse.ArgumentParser(description=__doc__)))

@@ -1,5 +1,6 @@
-"""A million batches and 2,000 passes with the cyclic GC off, and how fast faults are handled."""
+"""Thousands of passes with the cyclic GC off, and how fast faults are handled."""
 
+import argparse
 import asyncio
 import contextlib
 import gc
@@ -15,7 +16,7 @@ import aprefetch
 from tests.helpers import numbers, script, start_python, wait_until_clean
 from tests.test_process import STUCK
 
-from .measure import duration, print_table, timed, timer_lateness
+from .measure import Table, duration, report, run_sections, timed, timer_lateness
 
 PASSES, BATCHES = 2000, 1_000_000
 
@@ -27,10 +28,11 @@ def usage():
         f"{process.memory_info().rss / 2**20:.1f} MiB",
         threading.active_count(),
         process.num_fds(),
+        len(process.memory_maps(grouped=False)),
     )
 
 
-async def soak():
+async def many_batches():
     """One pass in ten has workers and ends by `break`; one in ten ends in an error."""
     batch = (torch.ones(32, 8), torch.ones(32))
     sources = [[batch] * 625] * 8 + [numbers(99, workers=1), [batch, None]]
@@ -46,6 +48,30 @@ async def soak():
             rows.append((number, delivered, *usage()))
     assert delivered >= BATCHES
     return rows
+
+
+async def many_workers(make):
+    """Each pass starts a worker, whose batches come in slots. Every other one ends by `break`."""
+    dataset = torch.utils.data.TensorDataset(torch.ones(32, 2**14), torch.arange(32))
+    loader, rows, delivered = make(dataset, 8, num_workers=1), [], 0
+    for number in range(1, PASSES + 1):
+        async for _ in loader:
+            delivered += 1
+            if number % 2:
+                break
+        if number % (PASSES // 5) == 0:
+            rows.append((number, delivered, *usage()))
+    return rows
+
+
+def soak():
+    def streamed(*arguments, **options):
+        return aprefetch.stream(torch.utils.data.DataLoader(*arguments, **options), "cpu")
+
+    header = ["Passes", "Batches", "Memory", "Threads", "Descriptors", "Mappings"]
+    yield Table("stream", header, aprefetch.run(many_batches()))
+    yield Table("stream, with slots", header, aprefetch.run(many_workers(streamed)))
+    yield Table("DataLoader", header, aprefetch.run(many_workers(aprefetch.DataLoader)))
 
 
 async def after_break():
@@ -88,11 +114,14 @@ async def stuck_at_exit():
     return times
 
 
-if __name__ == "__main__":
-    gc.disable()
-    print_table(["passes", "batches", "memory", "threads", "descriptors"], aprefetch.run(soak()))
+def faults():
     worst = {}
     for fault in (after_break, stuck_workers, killed_worker, stuck_at_exit) * 5:
         for name, seconds in asyncio.run(fault()).items():
             worst[name] = max(seconds, worst.get(name, 0))
-    print_table(["fault", "worst of 5"], [(name, duration(time)) for name, time in worst.items()])
+    yield Table("Faults", ["Fault", "Worst of 5"], [(n, duration(t)) for n, t in worst.items()])
+
+
+if __name__ == "__main__":
+    gc.disable()
+    report(run_sections([soak, faults], argparse.ArgumentParser(description=__doc__)))

@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader
 
 import aprefetch
 
-from .measure import against, interleave, print_table, timed
-from .workloads import Jpegs, SlowStorage
+from .loading_data import Waits
+from .measure import Table, against, interleave, report, timed
+from .workloads import Jpegs
 
 
 def per_batch(loader, batches):
@@ -21,7 +22,7 @@ def per_batch(loader, batches):
 
 
 def io_bound():
-    loader = DataLoader(SlowStorage(), batch_size=16)
+    loader = DataLoader(Waits(100_000, 0.01), batch_size=16)
     tunings = []
     seconds = timed(lambda: tunings.append(aprefetch.tune(loader, budget=12)))
     print(tunings[0], end="\n\n")
@@ -37,10 +38,8 @@ def jpeg():
     tuning = aprefetch.tune(make())
     print(tuning, end="\n\n")
     grid = [{}] + [
-        {"num_workers": w, "prefetch_factor": p, "persistent_workers": keep, "collate_fn": collate}
-        for w, p, keep, collate in itertools.product(
-            (1, 2, 3, 4), (2, 4), (False, True), (None, aprefetch.packed())
-        )
+        {"num_workers": w, "prefetch_factor": p, "persistent_workers": keep}
+        for w, p, keep in itertools.product((1, 2, 3, 4), (2, 4), (False, True))
     ]
 
     def epoch_time(settings):
@@ -58,4 +57,5 @@ def jpeg():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    print_table(["dataset", "against", "our time", "its time", "our speed"], [*io_bound(), *jpeg()])
+    header = ["Dataset", "Against", "Our time", "Its time", "Our speed"]
+    report([Table("The tuned loader", header, [*io_bound(), *jpeg()])])

@@ -2,7 +2,6 @@
 
 import io
 import random
-import time
 
 import numpy as np
 import torch
@@ -59,15 +58,6 @@ class Fields:
 
     def __getitem__(self, index):
         return self.sample
-
-
-class SlowStorage:
-    def __len__(self):
-        return 100_000
-
-    def __getitem__(self, index):
-        time.sleep(0.01)
-        return torch.full((16,), index)
 
 
 def _trainer(model, inputs_and_labels):

@@ -71,8 +71,13 @@ def timm(loader, normalize, device):
     return lambda: prefetcher
 
 
-def ours(loader, normalize, device, **options):
+def streamed(loader, normalize, device, **options):
     batches = aprefetch.stream(loader, device, transform=normalize, **options)
+    return lambda: batches
+
+
+def adopted(loader, normalize, device, **options):
+    batches = aprefetch.adopt(loader, device=device, transform=normalize, **options)
     return lambda: batches
 
 
@@ -83,5 +88,6 @@ CONTENDERS = [
     Contender("pin_memory, non_blocking", non_blocking, PINNED),
     Contender("classic prefetcher", classic, PINNED),
     Contender("timm PrefetchLoader", timm, PINNED),
-    Contender("ours", ours, {}, (PINNED, {"copy_streams": 1}, {"copy_streams": 4})),
+    Contender("aprefetch.stream", streamed, {}, ({"copy_streams": 1}, {"copy_streams": 4})),
+    Contender("aprefetch.DataLoader", adopted, {}, ({"seed": 0},)),
 ]

@@ -7,7 +7,7 @@ import torch
 import aprefetch
 from tests import standin
 
-from .contenders import CONTENDERS, LIMIT
+from .contenders import CONTENDERS, LIMIT, adopted, streamed
 from .workloads import MEAN, STD, LeftOut
 
 BATCHES = 20
@@ -27,11 +27,13 @@ def count_calls():
 def _counts(batch, normalize):
     source = [[tensor.pin_memory() for tensor in batch]] * BATCHES
     for contender in CONTENDERS:
-        if contender == LIMIT:
+        if contender == LIMIT or contender.wrap is adopted:  # which copies as a stream does
             continue
         # As from a loader, whose batches are known to be fresh.
         wrap = (
-            partial(contender.wrap, snapshot=False) if contender.name == "ours" else contender.wrap
+            partial(contender.wrap, snapshot=False)
+            if contender.wrap is streamed
+            else contender.wrap
         )
         try:
             new_pass = wrap(source, normalize, torch.device("cuda", 0))

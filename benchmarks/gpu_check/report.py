@@ -46,7 +46,7 @@ class Report:
             file.write(json.dumps(row | self._context) + "\n")
         time = share = ""
         if "seconds" in row:
-            time, share = duration(row["seconds"]), ratio(row["limit_seconds"], row["seconds"])
+            time, share = duration(row["seconds"]), str(ratio(row["limit_seconds"], row["seconds"]))
         note = row["note"] if row["status"] == "ok" else f"{row['status']}: {row['note']}"
         _print_line(row["part"], row["name"], time, share, note)
         if row["status"] == "failed":

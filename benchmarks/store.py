@@ -1,0 +1,78 @@
+"""An HTTP store on loopback where each sample takes 30 ms, and two datasets that read it."""
+
+import asyncio
+import contextlib
+import http.client
+import os
+import socket
+import subprocess
+import sys
+import threading
+
+import aiohttp
+import numpy as np
+from aiohttp import web
+
+import aprefetch
+
+LATENCY, BODY = 0.03, bytes(4096)
+
+
+@contextlib.contextmanager
+def running():
+    """Start the store in a process of its own, and give its port."""
+    with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
+        command = [sys.executable, "-m", __name__, str(listener.fileno())]
+        with subprocess.Popen(command, pass_fds=[listener.fileno()]) as process:
+            try:
+                yield listener.getsockname()[1]
+            finally:
+                process.kill()
+
+
+class Remote:
+    def __init__(self, port, length):
+        self.port, self.length = port, length
+
+    def __len__(self):
+        return self.length
+
+
+class Blocking(Remote):
+    """Each thread keeps a connection open."""
+
+    _local = threading.local()
+
+    def __getitem__(self, index):
+        connections, key = vars(self._local), (os.getpid(), self.port)
+        if key not in connections:
+            connections[key] = http.client.HTTPConnection("127.0.0.1", self.port)
+        connections[key].request("GET", f"/{index}")
+        return np.frombuffer(connections[key].getresponse().read(), np.uint8).copy()
+
+
+class Async(Remote):
+    async def __aenter__(self):
+        unlimited = aiohttp.TCPConnector(limit=0)
+        self.session = aiohttp.ClientSession(f"http://127.0.0.1:{self.port}", connector=unlimited)
+
+    async def __aexit__(self, *_):
+        await self.session.close()
+
+    async def __getitem__(self, index):
+        async with self.session.get(f"/{index}") as response:
+            return np.frombuffer(await response.read(), np.uint8).copy()
+
+
+async def serve(listener):
+    async def get(_):
+        await asyncio.sleep(LATENCY)
+        return web.Response(body=BODY)
+
+    await (runner := web.ServerRunner(web.Server(get, access_log=None))).setup()
+    await web.SockSite(runner, listener, backlog=4096).start()
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    aprefetch.run(serve(socket.socket(fileno=int(sys.argv[1]))))
