@@ -2,16 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench
+.PHONY: demo lint check test bench
 
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/train.py $(ARGS)
 
-test: $(VENV)/.installed-test
+lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest $(ARGS)
+
+check: lint
+	$(BIN)/pytest -q -n 2 -m "not slow" $(ARGS)
+
+test: lint
+	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/python -m tests.mutations
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)

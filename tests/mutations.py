@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from .helpers import ROOT
+from .standin.build import obstacle
 
 ORDERING, CUDA, MOVER = "_device/ordering.py", "_device/cuda.py", "_device/mover.py"
 STAGING, SENDER, RECEIVER = "_device/staging.py", "_transport/sender.py", "_transport/receiver.py"
@@ -64,9 +66,13 @@ def first_failure(file, safeguard, replacement, tests):
 
 
 if __name__ == "__main__":
-    missed = 0
-    for name in sys.argv[1:] or MUTATIONS:
-        failure = first_failure(*MUTATIONS[name])
-        missed += failure is None
-        print(f"without {name}: {failure or 'NOT NOTICED'}", flush=True)
+    if not torch.cuda.is_available() and (reason := obstacle()):
+        print(f"skipped: no GPU, and {reason}")  # test_on_standin.py fails where that matters
+        sys.exit()
+    names, missed = sys.argv[1:] or list(MUTATIONS), 0
+    with ThreadPoolExecutor(2) as pool:
+        failures = pool.map(lambda name: first_failure(*MUTATIONS[name]), names)
+        for name, failure in zip(names, failures, strict=True):
+            missed += failure is None
+            print(f"without {name}: {failure or 'NOT NOTICED'}", flush=True)
     sys.exit(missed)

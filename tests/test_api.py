@@ -147,6 +147,28 @@ def test_every_module_and_class_has_a_docstring():
     ]
 
 
+def test_every_public_member_has_a_docstring():
+    sender = type((channel := aprefetch.Channel(1)).sender())
+    channel.close()
+    values = [getattr(aprefetch, name) for name in API]
+    members = [
+        member
+        for value in [*filter(inspect.isclass, values), sender]
+        for cls in value.__mro__
+        for name, member in vars(cls).items()
+        if cls.__module__.startswith("aprefetch") and name[0] != "_"
+        if inspect.isfunction(member) or isinstance(member, property)
+    ]
+    assert not [each for each in values + members if not each.__doc__]
+
+
+def test_the_changelog_starts_with_this_version():
+    assert (
+        re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1]
+        == aprefetch.__version__
+    )
+
+
 def test_private_modules_of_torch_are_used_in_one_place():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
     users = [f.name for f in (ROOT / "aprefetch").rglob("*.py") if private.search(f.read_text())]

@@ -1,6 +1,7 @@
 """The manual's Python blocks run, and its links lead somewhere."""
 
 import ast
+import gc
 import inspect
 import re
 
@@ -10,9 +11,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import aprefetch
 
-from .helpers import ROOT
+from .helpers import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -28,10 +29,25 @@ def names_the_pages_assume():
     }
 
 
+FILTERS = {
+    "dataloader.md": ["ignore:the sample at index 5"],
+    "frameworks.md": ["ignore", "error::RuntimeWarning"],  # the frameworks warn of many things
+}
+WITH_CODE = [
+    pytest.param(page, id=page.name, marks=pytest.mark.filterwarnings(*FILTERS.get(page.name, [])))
+    for page in PAGES
+    if BLOCK.search(page.read_text())
+]
+
+
+def test_the_readmes_first_example_runs_as_written(tmp_path):
+    (program := tmp_path / "first.py").write_text(BLOCK.search((ROOT / "README.md").read_text())[1])
+    assert "bottleneck" in run_python(program, cwd=tmp_path)
+
+
+@pytest.mark.timeout(300)
 @pytest.mark.filterwarnings("ignore:'set_vital' is deprecated", "ignore:.*Profiler clears events")
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", WITH_CODE)
 def test_the_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = names_the_pages_assume()
@@ -40,9 +56,29 @@ def test_the_code_blocks_run(page, tmp_path, monkeypatch):
         if inspect.iscoroutine(result := eval(code, names)):
             aprefetch.run(result)
     names.clear()
+    gc.collect()  # trainers keep their loaders in cycles
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists()
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / file if file else page).exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_warning_has_its_remedy_in_the_manual():
+    listed = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    messages = [
+        " ".join(
+            part.value
+            for part in ast.walk(call.args[0])
+            if isinstance(part, ast.Constant) and type(part.value) is str
+        )
+        for file in (ROOT / "aprefetch").rglob("*.py")
+        for call in ast.walk(ast.parse(file.read_text()))
+        if isinstance(call, ast.Call) and call.args and ast.unparse(call.func).endswith("warn")
+    ]
+    worded = [message for message in messages if len(message) > 20]  # others only pass one on
+    assert len(worded) > 15
+    assert not [message for message in worded if not any(words in message for words in listed)]
