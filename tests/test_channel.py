@@ -202,3 +202,20 @@ async def test_a_put_cancelled_as_its_turn_comes_passes_the_place_on():
     first.cancel()
     await second
     assert (next(channel), channel.pending) == (2, 0)
+
+
+async def test_a_batch_being_collated_outlasts_the_iterator_that_asked_for_it():
+    def collate(items):
+        started.set()
+        assert may_end.wait(PATIENCE)
+        return items
+
+    channel, started, may_end = Channel(4), threading.Event(), threading.Event()
+    for number in range(4):
+        await channel.put(number)
+    channel.close()
+    waiting = asyncio.create_task(anext(channel.batches(2, collate=collate)))
+    await asyncio.to_thread(started.wait, PATIENCE)
+    waiting.cancel()
+    may_end.set()
+    assert await collect(channel.batches(2, collate=list)) == [[0, 1], [2, 3]]

@@ -6,6 +6,7 @@ import threading
 
 import anyio
 import pytest
+import torch
 
 from aprefetch import Batcher, Overloaded
 
@@ -119,3 +120,49 @@ async def test_iterate_is_refused_as_submit_is():
         await running.aclose()
         assert int(await anext(waiting)) == 1
         await waiting.aclose()
+
+
+async def test_a_generator_stays_in_its_autocast():
+    def steps(batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            for _ in range(3):
+                yield batch @ torch.ones(2, 2)
+
+    async with Batcher(steps, "cpu") as batcher:
+        rows = await collect(batcher.iterate(torch.ones(2)))
+    assert [(row.dtype, row.is_inference()) for row in rows] == [(torch.bfloat16, False)] * 3
+
+
+async def test_an_error_in_the_block_does_not_wait_for_its_own_reader(kind):
+    def endless(batch):
+        yield from itertools.repeat(batch)
+
+    with pytest.raises(KeyError):
+        async with Batcher(kind(endless), "cpu") as batcher:
+            await anext(reader := batcher.iterate(1))
+            raise KeyError
+    with pytest.raises(anyio.ClosedResourceError):
+        await collect(reader)
+
+
+async def test_whatever_an_async_fn_raises_reaches_its_requests():
+    class Abort(BaseException):
+        pass
+
+    async def aborts(batch):
+        raise Abort
+
+    async with Batcher(aborts, "cpu") as batcher:
+        with pytest.raises(RuntimeError, match="Abort"):
+            await batcher.submit(1)
+
+
+async def test_an_async_fn_may_return_a_generator():
+    async def steps(batch):
+        yield batch
+
+    async def connect(batch):
+        return steps(batch)
+
+    async with Batcher(connect, "cpu") as batcher:
+        assert values(await collect(batcher.iterate(4))) == [4]

@@ -128,3 +128,51 @@ async def test_a_metatensors_metadata_goes_with_its_rows():
     ]
     (halves,) = fan_out([list_data_collate(scans)], ["cpu", "cpu"], mode="split").lockstep()
     assert [half.meta["name"] for half in halves] == [["scan 0", "scan 1"], ["scan 2", "scan 3"]]
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        ({"text": "alice"}, {"error": "bob"}),
+        {17: "alice", 18: "bob"},
+        [["cat", "dog"], [0.5, 0.7]],
+        [("cat1", "dog1"), ("cat2", "dog2")],
+        [torch.tensor(1), torch.tensor(2)],
+        range(2),
+    ],
+    ids=str,
+)
+async def test_other_parts_that_may_be_one_each_are_warned_of(part):
+    with pytest.warns(RuntimeWarning, match="unbatch"):
+        await ask(lambda x: {"x": x, "part": part}, [1, 2])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.topk(1),
+        lambda x: x.tolist(),
+        lambda x: [("cat", 0.5), ("dog", 0.7)],
+        lambda x: {"labels": ["cat", "dog"], "scores": [0.5, 0.7]},
+    ],
+)
+async def test_usual_results_are_not_warned_of_though_they_are_square(fn):
+    replies = await ask(fn, [torch.ones(2), torch.ones(2)])
+    assert not [reply for reply in replies if isinstance(reply, Exception)]
+
+
+@pytest.mark.parametrize("kind", [Hides, Slotted])
+@pytest.mark.parametrize("form", [lambda t: t, np.asarray])
+async def test_unbatch_gives_an_objects_tensors_memory_of_their_own(kind, form):
+    samples = [torch.full((3,), FIRST_MARK + n) for n in range(2)]
+    replies = await ask(lambda x: x, samples, unbatch=lambda x: [kind(form(row)) for row in x])
+    assert [marks_in(reply, {}) for reply in replies] == [{FIRST_MARK}, {FIRST_MARK + 1}]
+
+
+@pytest.mark.filterwarnings("default")
+async def test_metadata_that_the_default_collate_loses_is_warned_of():
+    from monai.data import MetaTensor
+
+    scans = [{"image": MetaTensor(torch.ones(2), meta={"name": str(n)})} for n in range(2)]
+    with pytest.warns(RuntimeWarning, match="first one's metadata.*collate"):
+        await ask(lambda x: x, scans)

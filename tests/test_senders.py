@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import pickle
+import socket
 import warnings
 
 import anyio
@@ -117,11 +118,14 @@ def test_an_item_that_cannot_be_pickled_fails_alone():
     assert values(channel) == [2]
 
 
-def test_a_channel_itself_does_not_cross_processes_in_silence():
+@pytest.mark.parametrize(
+    "use", [lambda c: c.put_sync(1), Channel.sender, lambda c: c.close(OSError())]
+)
+def test_a_channel_itself_does_not_cross_processes_in_silence(use):
     def put():
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
-            channel.put_sync(1)
+            use(channel)
         os._exit("sender()" not in str(said[0].message))
 
     channel = Channel(1)
@@ -130,3 +134,59 @@ def test_a_channel_itself_does_not_cross_processes_in_silence():
     assert actor.exitcode == 0
     with pytest.raises(TypeError, match=r"sender\(\)"):
         pickle.dumps(channel)
+
+
+class Observation(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(2).as_subclass(Observation),
+        lambda: torch.ones(2).to_sparse(),
+        lambda: torch.nn.Parameter(torch.ones(2), requires_grad=False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_unusual_tensors_are_sent_by_value(make):
+    sender, buffer = (channel := Channel(3)).sender(), make()
+    for _ in range(3):
+        sender.put_sync(buffer.mul_(2))
+    channel.close()
+    items = list(channel)
+    assert [(type(item), int(item.sum())) for item in items] == [
+        (type(buffer), n) for n in (4, 8, 16)
+    ]
+
+
+def test_a_default_socket_timeout_does_not_end_a_wait():
+    socket.setdefaulttimeout(1e-9)
+    try:
+        (channel := Channel(9)).sender().put_sync(1)
+    finally:
+        socket.setdefaulttimeout(None)
+    channel.close()
+    assert list(channel) == [1]
+
+
+def test_running_out_of_descriptors_only_delays_a_new_sender():
+    source = """
+        import os, resource, threading, aprefetch
+        (old := (channel := aprefetch.Channel(9)).sender()).put_sync(0)
+        new = threading.Thread(target=channel.sender().put_sync, args=["new"])
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        hoard = []
+        try:
+            while True:
+                hoard.append(os.dup(1))
+        except OSError:
+            os.close(hoard.pop())  # for the sender's socket, and none to accept it with
+        new.start()
+        for number in range(1, 8):
+            old.put_sync(number)
+        os.closerange(hoard[-5], hoard[-1])
+        new.join()
+        print(channel.pending)
+    """
+    assert run_python(*script(source)) == "9\n"

@@ -36,10 +36,19 @@ def test_steps_resume_from_any_state():
         assert pairs(resumed.steps(8)) == [pair for (pair,), _ in whole[done:]]
 
 
-def test_a_second_call_counts_on_with_the_next_epoch():
-    batches, whole = shuffled(), pairs(shuffled().steps(6))
-    assert pairs(batches.steps(2)) == whole[:2]
-    assert pairs(batches.steps(5)) == list(enumerate([n for _, n in whole[3:]], 2))
+@pytest.mark.parametrize("options", [{"checkpoint": True}, {"restart": False}], ids=str)
+async def test_a_second_call_goes_on_in_the_same_epoch(options):
+    batches, whole = shuffled(**options), pairs(shuffled().steps(9))
+    assert [pair for stop in (2, 3, 7) for pair in pairs(batches.steps(stop))] == whole[:7]
+    assert pairs(await collect(batches.steps(9))) == whole[7:]
+    batches.close()
+
+
+def test_a_second_call_that_cannot_do_so_warns():
+    batches, whole = shuffled(), pairs(shuffled().steps(9))
+    assert pairs(batches.steps(3)) + pairs(batches.steps(5)) == whole[:5]
+    with pytest.warns(RuntimeWarning, match="skips the rest.*restart=False"):
+        assert pairs(batches.steps(8)) == list(enumerate([n for _, n in whole[6:]], 5))
 
 
 def test_a_state_of_version_1_has_counted_no_steps():

@@ -19,8 +19,8 @@ ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 _NOT_DATA = (type, ModuleType, CodeType, FrameType)  # through these, everything is reachable
 
 
-def reachable(root: Any) -> Iterable[Any]:
-    """Return the objects, other than atoms, that `root` holds."""
+def reachable(root: Any, *, but: type | tuple[()] = ()) -> Iterable[Any]:
+    """Return the objects, other than atoms, that `root` holds, not looking inside any `but`."""
     seen: dict[int, Any] = {}  # the values keep their ids from being used again
     pending = [root]
     while pending:
@@ -29,6 +29,8 @@ def reachable(root: Any) -> Iterable[Any]:
         if cls in ATOMS or id(value) in seen or issubclass(cls, _NOT_DATA):
             continue
         seen[id(value)] = value
+        if issubclass(cls, but):
+            continue
         if issubclass(cls, Tensor):
             pending += vars(value).values()
         elif cls is FunctionType:  # all but its globals

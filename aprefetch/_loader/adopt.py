@@ -1,7 +1,9 @@
 """`adopt`: move a loader that someone else made onto our workers."""
 
 import inspect
-from typing import Any
+import weakref
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 from torch.utils import data
 
@@ -9,6 +11,7 @@ from .._sources.traits import is_from_accelerate, is_iterable
 from .._torch_private import ITERATION_METHODS
 from .loader import DataLoader
 
+_Loader = TypeVar("_Loader", bound=DataLoader[Any])
 _PYTORCHS = list(inspect.signature(data.DataLoader).parameters)
 _OURS = [name for name in inspect.signature(DataLoader).parameters if name not in _PYTORCHS]
 
@@ -33,19 +36,37 @@ def adopt(loader: Any, **options: Any) -> Any:
     inner._implied = ["device"] * bool(moves_ahead)
     wrapper = object.__new__(type(loader))
     vars(wrapper).update(vars(loader), base_dataloader=inner)
+    inner._wrapper = weakref.ref(wrapper)
     return wrapper
 
 
 class _Wrapped(DataLoader[Any]):
     """Has no `state_dict`, which Accelerate would call for every batch, a batch ahead."""
 
+    _wrapper: "weakref.ref[Any] | None" = None
+    _iteration = 0  # the wrapper's, at the last pass
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # The wrapper's `set_epoch` reaches no stock sampler, and its count ignores a broken pass.
+        epoch = getattr(self._wrapper and self._wrapper(), "iteration", self._iteration)
+        core = self._refreshed()
+        if not self._iteration <= epoch <= core.history.next_epoch(core.settings):
+            core.history.set_epoch(epoch)
+        self._iteration = epoch
+        return super().__iter__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_wrapper": None}
+
     def __getattribute__(self, name: str) -> Any:
-        if name in ("state_dict", "load_state_dict"):
-            raise AttributeError(f"a prepared loader has no {name}; resume with skip_first_batches")
+        if name in ("state_dict", "load_state_dict", "dl_state_dict"):
+            raise AttributeError(
+                "a prepared loader has no state_dict; resume with skip_first_batches"
+            )
         return super().__getattribute__(name)
 
 
-def _rebuilt(kind: type[DataLoader[Any]], loader: Any, options: dict[str, Any]) -> DataLoader[Any]:
+def _rebuilt(kind: type[_Loader], loader: Any, options: dict[str, Any]) -> _Loader:
     model: Any = DataLoader if issubclass(type(loader), DataLoader) else data.DataLoader
     own = [
         name

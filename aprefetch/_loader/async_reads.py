@@ -3,16 +3,21 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Awaitable, Callable
+import warnings
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import anyio
 
 from .._errors import deliverable
 from .._sources.traits import inner_datasets
+from .._sync import process
 from .._sync.loop import PrivateLoop
 from .._sync.waiting import call_on_loop
 from .reads import Read, Reads, pauses
+
+_entered: dict[int, "AsyncReads"] = {}  # by the dataset's id
+process.child_resets.append(_entered.clear)
 
 
 class AsyncReads(Reads):
@@ -38,7 +43,7 @@ class AsyncReads(Reads):
         self._pending: asyncio.Queue[Read] = asyncio.Queue()
         self._busy: dict[Read, asyncio.Task[Any] | None] = {}
         self._news = asyncio.Event()
-        self._is_entered = False
+        self._is_entered = self._has_served = False
         self._sleeper: asyncio.Task[Any] | None = None  # `stop` may cancel it, but not in its exit
         self._jobs.spawn("sample loop", self._run)
 
@@ -81,13 +86,17 @@ class AsyncReads(Reads):
     async def _serve_all(self) -> None:
         failure: BaseException | None = None
         while not self._stopped:
-            for pause in () if self.is_broken else pauses(self._retries):
-                self._sleeper = None
+            waits = iter(pauses(self._retries))
+            pause = None if self.is_broken else 0.0
+            while pause is not None:
+                self._sleeper, self._has_served = None, False
                 failure = await asyncio.create_task(self._visit())
                 self._sleeper = asyncio.current_task()
                 if self._stopped:
                     return
-                await asyncio.sleep(pause or 0)
+                if self._has_served:  # so this is a new failure, not the last one again
+                    waits = iter(pauses(self._retries))
+                await asyncio.sleep((pause := next(waits)) or 0)
             self.is_broken = self._at_exit is not None
             await self._until_asked()
             while not self._pending.empty():
@@ -108,6 +117,7 @@ class AsyncReads(Reads):
             async with contextlib.AsyncExitStack() as stack:
                 for part in parts:
                     if hasattr(part, "__aenter__") and not self._stopped:
+                        stack.enter_context(self._claim(part))
                         await stack.enter_async_context(part)
                 await self._keep_readers()
         except BaseException as error:
@@ -115,6 +125,24 @@ class AsyncReads(Reads):
                 raise
             return deliverable(error, "the dataset")
         return RuntimeError("the dataset's context cancelled the task that had entered it")
+
+    @contextlib.contextmanager
+    def _claim(self, part: Any) -> Iterator[None]:
+        """Warn if another loop is inside this dataset, whose client it would replace."""
+        other = _entered.setdefault(id(part), self)
+        if other is not self and not other._stopped:
+            warnings.warn(
+                f"two loaders have entered one {type(part).__name__} at once, each on its own "
+                "event loop, so they may share or close each other's client; give each loader its "
+                "own dataset object, or use workers",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        try:
+            yield
+        finally:
+            if other is self:
+                _entered.pop(id(part), None)
 
     async def _keep_readers(self) -> None:
         tasks, self._is_entered = list[asyncio.Task[None]](), True
@@ -135,13 +163,18 @@ class AsyncReads(Reads):
         assert task is not None
         try:
             while self._is_entered and not self._stopped:
-                read = await self._pending.get()
+                try:
+                    read = await self._pending.get()
+                except asyncio.CancelledError:  # perhaps by a timer that an earlier read left
+                    task.uncancel()
+                    continue
                 if not read.done:
                     self._busy[read] = task
                     await self._attempt_async(read)
                     if self._busy.pop(read, None) is None:
                         task.uncancel()
                 if self._is_entered or read.error is None:
+                    self._has_served = self._has_served or read.error is None
                     self._finish(read)
                 else:  # the context's failure has cut it short
                     read.error = None

@@ -19,7 +19,7 @@ from .._pipeline.stream import Stream
 from .._sources.adapt import adapt
 from .._sources.frameworks import state_withheld_by_lightning, warn_if_being_rebuilt
 from .._sources.ours import Loads, Reading
-from .._sources.traits import is_async_iterable_dataset, is_iterable, parts_of
+from .._sources.traits import is_async_dataset, is_async_iterable_dataset, is_iterable, parts_of
 from .._sync.executor import Executor
 from .._sync.threads import Jobs
 from .._sync.waiting import wait_for_future
@@ -129,6 +129,7 @@ class DataLoader(data.DataLoader[T_co], Loads):
         changed: dict[str, Any] = {"device": self.device != "cpu", "transform": self.transform}
         changed |= {"seed": self.seed is not None, "concurrency": self.concurrency}
         changed |= {"retries": self.retries, "max_bad_samples": self.max_bad_samples}
+        changed |= {"async reading": is_async_dataset(self.dataset)}
         warn_if_being_rebuilt(
             [name for name in changed if changed[name] and name not in self._implied]
         )

@@ -50,6 +50,8 @@ class Opening:
             self._afresh(epoch, history.lasting_seed)
         elif not resume.has_begun():
             self._afresh(epoch, resume.base_seed)
+        elif history.asked_for is None and settings.sampler_epoch() != resume.sampler_epoch:
+            self._after(resume, epoch)  # perhaps to the same number, which passes had counted to
         elif resume.finished and epoch == resume.epoch:  # the user's loop repeats its number
             self._after(resume, None)
         elif epoch > resume.epoch:

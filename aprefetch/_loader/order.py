@@ -36,7 +36,7 @@ class Order:
         key = None if settings.seed is None else rngs.mix(settings.seed, epoch, settings.rank())
         self._cut_short = False
         self.digest = 0  # of the batches that were skipped
-        self._works = _numbered(batches, settings.recipe.batched, key)
+        self._works = _numbered(batches, settings.recipe.batched, key, settings.skipped)
         if reach := min(settings.recipe.max_bad_samples, _MOST_SPARES):
             self._works = _with_spares(self._works, settings.recipe.batched, reach)
 
@@ -168,8 +168,10 @@ def _without(
             yield work
 
 
-def _numbered(batches: Iterator[Any], batched: bool, key: int | None) -> Iterator[Work]:
-    position = digest = 0
+def _numbered(
+    batches: Iterator[Any], batched: bool, key: int | None, skipped: int
+) -> Iterator[Work]:
+    position, digest = sum(len(each) if batched else 1 for each in islice(batches, skipped)), 0
     for number, indices in enumerate(batches):
         indices = _own(indices)
         if batched and not isinstance(indices, Sized):

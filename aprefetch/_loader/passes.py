@@ -107,6 +107,8 @@ class LoaderPass:
 
     def _next(self) -> Any:
         opening = self._opening or self._open()
+        if not opening.trail.produced:
+            opening.trail.follow(self.settings.sampler_epoch())
         while True:
             try:
                 made = self._take(opening)
@@ -235,7 +237,7 @@ class HostIterator:
         return batch
 
     def __len__(self) -> int:
-        return len(self._pass.settings.index_sampler)
+        return len(self._pass.settings.index_sampler) - self._pass.settings.skipped
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a pass cannot be copied or pickled; save the loader's state_dict()")

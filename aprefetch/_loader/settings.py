@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import Subset, default_collate
 
+from .._sources.frameworks import without_skipping
 from .._sources.traits import is_async_dataset, is_iterable, samplers_under
 from .._transport.packed import Packed
 
@@ -52,6 +53,7 @@ class Settings:
 
     recipe: Recipe
     index_sampler: Any  # yields what one batch is made from
+    skipped: int  # of its first batches, in every epoch
     generator: torch.Generator | None
     seed: int | None
     num_workers: int
@@ -81,9 +83,13 @@ class Settings:
             retries=loader.retries,
             max_bad_samples=loader.max_bad_samples,
         )
+        sampler, skipped = loader.batch_sampler if batched else loader.sampler, 0
+        if loader.seed is not None:
+            sampler, skipped = without_skipping(sampler)
         return cls(
             recipe=recipe,
-            index_sampler=loader.batch_sampler if batched else loader.sampler,
+            index_sampler=sampler,
+            skipped=skipped,
             generator=loader.generator,
             seed=loader.seed,
             num_workers=loader.num_workers,

@@ -74,6 +74,7 @@ def _describe(settings: Settings) -> dict[str, Any]:
 
 def encode(position: Position, settings: Settings) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, **position._asdict()} | {
+        "epoch": position.epoch + position.finished,  # the one at which a user's loop goes on
         "ahead": list(position.ahead),
         "generators": rngs.plain(list(position.generators)),
         "draws": rngs.plain(list(position.draws)),
@@ -104,11 +105,13 @@ def decode(state: Any, settings: Settings) -> Position:
             found = "is missing" if value is ... else f"cannot be {value!r:.60}"
             raise ValueError(f"the state's {key!r} {found}")
     fields: dict[str, Any] = copy.deepcopy({key: state[key] for key in Position._fields})
+    if (epoch := fields.pop("epoch") - fields["finished"]) < 0:
+        raise ValueError("the state's 'epoch' cannot be 0, since an epoch has 'finished'")
     try:
         workers = tuple(Progress(**progress) for progress in fields["workers"])
     except TypeError:
         raise ValueError("the state's 'workers' is damaged") from None
-    position = Position(**fields)._replace(ahead=tuple(fields["ahead"]), workers=workers)
+    position = Position(epoch, **fields)._replace(ahead=tuple(fields["ahead"]), workers=workers)
     _check_fit(position, state["loader"], settings)
     return position
 

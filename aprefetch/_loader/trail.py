@@ -27,6 +27,12 @@ class Trail:
         """A state from another rank goes on with this rank's order."""
         self.origin, self._digest = self.origin._replace(digest=digest, rank=rank), digest
 
+    def follow(self, sampler_epoch: int | None) -> None:
+        """Take on an epoch that was set between `iter()` and the first batch, as Lightning's is."""
+        if sampler_epoch is not None and sampler_epoch != self.sampler_epoch:
+            self.origin = self.origin._replace(epoch=sampler_epoch, sampler_epoch=sampler_epoch)
+            self.sampler_epoch = sampler_epoch
+
     def passed(self, work: Work) -> None:
         """Note that a batch of a map-style dataset is done with."""
         if work.number != self._batch:

@@ -135,10 +135,14 @@ class Pipeline:
 
     def next_epoch(self) -> int:
         """Return the epoch of a pass that would begin now."""
+        return self._position().epoch + self.was_left_early()
+
+    def was_left_early(self) -> bool:
+        """Tell whether a new pass would give up an epoch that has not been seen to end."""
         now, latest = self._position(), self.latest
         was_read = self._moved is None and latest.lanes[0].taken and now.epoch == latest.base.epoch
         is_inside = was_read or (now.at in ("middle", "last") and not now.loaded)
-        return now.epoch + bool(is_inside and not self._goes_on())
+        return bool(is_inside and not self._goes_on())
 
     def move_to_epoch(self, epoch: int) -> None:
         with self._lock:

@@ -1,5 +1,7 @@
 """`steps()`: a stream's batches across epochs, numbered."""
 
+import operator
+import warnings
 from typing import Any, Generic, Self, TypeVar
 
 from .._sources.reader import END
@@ -49,11 +51,26 @@ class Steps(Generic[T_co]):
         if self._over or (self._stop is not None and pipeline.step >= self._stop):
             self._batches, self._over = None, True
         elif self._batches is None:
+            if pipeline.step == self._began_at > 0 and pipeline.was_left_early():
+                self._rejoin_epoch()
             may_be_spent = pipeline.is_loaded()
             pipeline.set_epoch(pipeline.next_epoch())
             self._epoch_began_at = None if may_be_spent else pipeline.step
             self._batches = iterate(self._stream)
         return not self._over
+
+    def _rejoin_epoch(self) -> None:
+        """Go on where an earlier call stopped, as a run that was saved there would."""
+        stream, options = self._stream, self._pipeline.options
+        if options.checkpoint:
+            stream.load_state_dict(stream.state_dict())
+        elif options.restart is None and stream.stats().batches != operator.length_hint(stream, -1):
+            warnings.warn(
+                "steps() starts a new epoch, and skips the rest of the one that an earlier call "
+                "stopped in; pass restart=False to go on with that, or restart=True to skip it",
+                RuntimeWarning,
+                stacklevel=4,
+            )
 
     def _numbered(self, batch: Any) -> tuple[int, Any]:
         self._pipeline.step += 1

@@ -92,6 +92,11 @@ class Batcher:
         with self._lock:
             self._accepting = False
             self._arrival.notify()
+            unanswered = [*self._running, *self._pending] if exc_type else []
+        for request in unanswered:  # an error has left them unread, and a generator may be endless
+            if isinstance(rows := request.reply, Rows) and rows.task is asyncio.current_task():
+                rows.set_exception(anyio.ClosedResourceError("an error ended the Batcher's block"))
+                self._withdraw(request)
         try:
             if exc_type is None or issubclass(exc_type, Exception):
                 for job in self._jobs.alive():

@@ -77,6 +77,8 @@ class Channel(_Receiver[T]):
         self._box = Mailbox(capacity, overflow)
         self._snapshot = snapshot
         self._post: Post | None = None
+        # Batches that have left the queue, by size. They outlast a wait that is cancelled.
+        self._collating: dict[int, deque[Future[Item]]] = {}
         self._is_inherited = False
         process.services.add(self)
 
@@ -127,6 +129,8 @@ class Channel(_Receiver[T]):
 
     def sender(self) -> ChannelSender[T]:
         """Return a picklable end, with `put`, `put_sync` and `close`, for another process."""
+        if self._post is None:  # an inherited one still leads to the parent
+            self._warn_if_inherited()
         with self._box.lock:
             if self._box.closed:
                 raise anyio.ClosedResourceError("the channel is closed")
@@ -139,6 +143,8 @@ class Channel(_Receiver[T]):
         """End the channel: its consumer gets what is queued, and then the end or `error`."""
         if error is not None and not isinstance(error, BaseException):
             raise TypeError(f"error must be an exception object or None, not {error!r}")
+        if error is not None:
+            self._warn_if_inherited()
         self._box.close(error)
         self._abort()
 
@@ -177,15 +183,18 @@ class Channel(_Receiver[T]):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Channel cannot be pickled; give another process channel.sender()")
 
-    def _take_from_caller(self, item: T) -> Item:
+    def _warn_if_inherited(self, stacklevel: int = 3) -> None:
         if self._is_inherited:
             warnings.warn(
                 "this is a forked copy of the Channel, so its items never reach the process that "
-                "made it; give the actor channel.sender() instead",
+                "made it; call channel.sender() there, and give that to the actor instead",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
             self._is_inherited = False
+
+    def _take_from_caller(self, item: T) -> Item:
+        self._warn_if_inherited(stacklevel=4)
         if type(item) in ATOMS:
             return Item.arrived(item)
         return Item(item, Flat(item), snapshot=self._snapshot)
@@ -236,8 +245,7 @@ class _Batches(_Receiver[Any]):
         self._collate = collate
         self._fresh = collate is default_collate  # another may refill one buffer
         self._executor = Executor(Jobs())
-        # Batches are queued here as they leave the channel, so a cancelled wait loses none.
-        self._collating: deque[Future[Item]] = deque()
+        self._collating = channel._collating.setdefault(size, deque())
 
     def _read(self, called_off: Callable[[], bool], bell: Bell | None) -> Any:
         if self._collating:

@@ -5,6 +5,7 @@ import secrets
 import selectors
 import socket
 import sys
+import time
 from collections import deque
 from typing import Any
 
@@ -92,6 +93,8 @@ class Post:
                         self._hear(key.data)
                 while self.due:
                     self._grant(self.due.popleft())
+        except Exception as error:  # or the consumer would wait for ever
+            self._mailbox.close(error)
         finally:
             for key in list(self._selector.get_map().values()):
                 if key.data is not None:
@@ -101,8 +104,11 @@ class Post:
             self.due.clear()
 
     def _accept(self) -> None:
-        with contextlib.suppress(BlockingIOError, ConnectionError):
+        try:
             end, _ = self._listener.accept()
+        except OSError:  # out of descriptors, say; the sender waits, and the others go on
+            time.sleep(0.01)
+        else:
             self._selector.register(end, selectors.EVENT_READ, _Client(end, self))
 
     def _hear(self, client: _Client) -> None:

@@ -16,6 +16,7 @@ class Rows:
         self.errors: list[BaseException] = []
         self.changed = Condition()
         self.on_leaving: Callable[[], None] | None = None
+        self.task = asyncio.current_task()  # that asked for them
         self._loop = loop
         self._done = False
 

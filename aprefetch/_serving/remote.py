@@ -29,6 +29,7 @@ T = TypeVar("T")
 SECRET_BYTES = 32
 GRANTED, ADDED, FULL, FAILED = b"G", b"A", b"F", b"E"  # the last two precede a message
 _COMMIT = framed(None)
+_MOST_IDLE = 32  # connections; each costs the channel's process a descriptor
 
 
 class ChannelSender(Generic[T]):
@@ -78,9 +79,10 @@ class ChannelSender(Generic[T]):
         end, sender, reusable = *self._idle_or_new(), False
         try:
             if sender is None:
+                end.settimeout(None)  # whatever the process's default
                 end.connect(self._contact[1])
                 end.sendall(self._contact[2])
-            yield (connection := (end, sender or Sender()))
+            yield (connection := (end, sender or Sender(by_value=True)))
             reusable = True
         except Overloaded:
             reusable = True
@@ -88,7 +90,8 @@ class ChannelSender(Generic[T]):
         except ConnectionError:
             raise anyio.ClosedResourceError("the channel is closed") from None
         finally:
-            self._idle.append(connection) if reusable and not self._closed else end.close()
+            keeps = reusable and not self._closed and len(self._idle) < _MOST_IDLE
+            self._idle.append(connection) if keeps else end.close()
 
     def _idle_or_new(self) -> tuple[socket.socket, Sender | None]:
         with contextlib.suppress(IndexError):

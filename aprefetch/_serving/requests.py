@@ -1,7 +1,7 @@
 """The requests that wait for a `Batcher`. Everything here runs under its lock."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from time import perf_counter
 from typing import Any, TypeAlias
 
@@ -44,6 +44,9 @@ class RequestQueue:
 
     def __len__(self) -> int:
         return len(self._all)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._all)
 
     def oldest(self) -> Request:
         return next(iter(self._all))

@@ -8,8 +8,9 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
-from .._batch.replies import Replies, in_own_memory, unbatched
+from .._batch.replies import Replies, unbatched
 from .._batch.tree import Flat, flatten
 from .._device.download import Download
 from .._device.mover import Mover
@@ -52,7 +53,8 @@ class Server:
                 fail(requests, error, "fn")
             return
         for group in _divide(requests):
-            self.answer(group)
+            if wanted := list(filter(Request.is_wanted, group)):
+                self.answer(wanted)
 
     def cancel_if_unwanted(self) -> None:
         """Stop an async `fn` that nobody waits for any more. Any thread may call this."""
@@ -66,6 +68,8 @@ class Server:
             call_on_loop(self._loop, cancel)
 
     def _run(self, batch: Any, requests: list[Request]) -> None:
+        if self._collate is default_collate and len(requests) > 1:
+            self._replies.check_stacking(batch)
         batch = self._moved(batch)
         with torch.inference_mode():
             result = self._fn(batch)
@@ -92,16 +96,11 @@ class Server:
         return batch
 
     def _generate(self, steps: Generator[Any, None, Any], requests: list[Request]) -> None:
-        try:
-            while any(map(Request.is_wanted, requests)):
-                with torch.inference_mode():
-                    result = next(steps, END)
-                if result is END:
-                    break
-                _settle(requests, self._cut(result, len(requests)), "add")
-        finally:
-            with torch.inference_mode():
-                steps.close()
+        # One block for all steps: leaving it would undo an autocast that the generator is in.
+        with torch.inference_mode(), contextlib.closing(steps):
+            while any(map(Request.is_wanted, requests)) and (step := next(steps, END)) is not END:
+                with torch.inference_mode(False):
+                    _settle(requests, self._cut(step, len(requests)), "add")
         _settle(requests, [None] * len(requests), "set_result")
 
     def _run_on_loop(self, result: Any, requests: list[Request]) -> None:
@@ -109,8 +108,8 @@ class Server:
 
         def finish(task: asyncio.Task[None]) -> None:
             self._task, self._awaited = None, []
-            if task.cancelled():
-                fail(requests, asyncio.CancelledError(), "fn")
+            if error := asyncio.CancelledError() if task.cancelled() else task.exception():
+                fail(requests, error, "fn")
             done.append(task)
             ended.notify()
 
@@ -129,8 +128,8 @@ class Server:
     async def _await(self, result: Any, requests: list[Request]) -> None:
         rows = len(requests)
         try:
+            result = await result if inspect.isawaitable(result) else result
             if not (isinstance(result, AsyncGenerator) and _streams(requests)):
-                result = await result if inspect.isawaitable(result) else result
                 _check_kind(result, requests)
                 return _settle(requests, self._cut(await _on_host(result), rows), "set_result")
             async with contextlib.aclosing(result):
@@ -138,7 +137,9 @@ class Server:
                     _settle(requests, self._cut(await _on_host(step), rows), "add")
                     await asyncio.sleep(0)  # the readers' turn, if it never awaits
             _settle(requests, [None] * rows, "set_result")
-        except (Exception, SystemExit) as error:
+        except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
             fail(requests, error, "fn")
         return None
 
@@ -152,7 +153,7 @@ class Server:
             replies = unbatched(self._unbatch, result, rows)
         if _is_away(Flat(replies)):
             replies = Download(flatten(replies)).finish()
-        return list(map(in_own_memory, replies))
+        return self._replies.separate(replies)
 
 
 def _is_away(flat: Flat) -> bool:
@@ -174,7 +175,10 @@ def _check_kind(result: Any, requests: list[Request]) -> None:
             f"iterate() needs a generator fn, but it returned a {type(result).__name__}"
         )
     if isinstance(result, Generator | AsyncGenerator):
-        raise TypeError("fn is a generator, so use `async for ... in batcher.iterate(sample)`")
+        raise TypeError(
+            "fn gave a generator, so use `async for ... in batcher.iterate(sample)` to read its "
+            "steps, or return a list if it holds one reply per request"
+        )
 
 
 def fail(requests: Sequence[Request], error: BaseException, origin: str) -> None:

@@ -51,10 +51,19 @@ def warn_if_being_rebuilt(lost: list[str]) -> None:
     if lost and outside == "accelerate.data_loader":
         warnings.warn(
             f"Accelerate is rebuilding this loader as a stock one, without {', '.join(lost)}; call "
-            "aprefetch.adopt on the loader that Accelerate returns",
+            "aprefetch.adopt on the loader that Accelerate returns, or, under Hugging Face's "
+            "Trainer, resume from the end of an epoch",
             RuntimeWarning,
             stacklevel=3,
         )
+
+
+def without_skipping(sampler: Any) -> tuple[Any, int]:
+    """Undo Accelerate's `skip_first_batches`, so that a seed gives the whole epoch's order."""
+    skipped = 0
+    while type(sampler).__name__ == "SkipBatchSampler" and hasattr(sampler, "skip_batches"):
+        sampler, skipped = sampler.batch_sampler, skipped + sampler.skip_batches
+    return sampler, skipped
 
 
 def forget_loaded_state(dataset: Any) -> None:

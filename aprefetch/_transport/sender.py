@@ -30,7 +30,9 @@ _WIDEST_SPAN = 4  # times its views' bytes; a wider stretch of a storage is not 
 class Sender:
     """One process's end of a link to one `Receiver`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, by_value: bool = False) -> None:
+        """With `by_value`, unusual tensors are copied too, and never shared as PyTorch would."""
+        self._by_value = by_value
         self.pid = os.getpid()
         self.has_slots = can_share(self.pid)
         self._pool = Pool(Slot.create)
@@ -45,6 +47,9 @@ class Sender:
         """With `pins`, the receiver wants to know of hidden tensors even if they are small."""
         body = io.BytesIO()
         pickler = _Pickler(body, self.has_slots)
+        if self._by_value:
+            rules = pickler.dispatch_table.items()
+            pickler.dispatch_table = {k: r for k, r in rules if not _is_torchs_sharing(r)}
         pickler.dump(batch)
         values, layout = pickler.values, _Layout(self)
         leaves = layout.place(values)
@@ -161,6 +166,10 @@ class _Layout:
         self.leases.append(lease)
         self.blocks.append((slot.descriptor, slot.inode, slot.size, lease.nbytes))
         return len(self.blocks) - 1
+
+
+def _is_torchs_sharing(reducer: Any) -> bool:
+    return getattr(reducer, "__module__", None) == "torch.multiprocessing.reductions"
 
 
 def _end_of(tensor: Tensor) -> int:

@@ -10,6 +10,7 @@ from torch.utils import data
 import aprefetch
 
 from ..helpers import run_python
+from ..loader.datasets import Augmented, rows
 
 pytestmark = [
     pytest.mark.timeout(400),
@@ -73,6 +74,22 @@ def test_accelerate(runs):
     assert runs.with_accelerate(aprefetch.adopt) == plain
     with pytest.warns(UserWarning, match="adopt"):
         assert runs.with_accelerate(aprefetch.stream) == plain
+
+
+def test_a_seed_follows_accelerates_epochs_and_skipping(runs):
+    def adopted():
+        loader = data.DataLoader(Augmented(12), 2, shuffle=True)
+        return aprefetch.adopt(accelerator.prepare(loader), seed=0)
+
+    accelerator = runs.accelerate.Accelerator(cpu=True)
+    loader, resumed = adopted(), adopted()
+    epochs = [rows(loader) for _ in range(3)]
+    resumed.set_epoch(2)
+    with pytest.warns(RuntimeWarning, match="without seed"):
+        rest = accelerator.skip_first_batches(resumed, 2)
+    assert rows(aprefetch.adopt(rest, seed=0)) == epochs[2][2:] != epochs[0][2:]
+    loader.set_epoch(0)
+    assert [rows([next(iter(loader))]) for _ in range(3)] == [epoch[:1] for epoch in epochs]
 
 
 def test_accelerate_cannot_drop_our_options_in_silence(runs):

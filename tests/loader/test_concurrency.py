@@ -1,6 +1,7 @@
 """Many reads in flight: on threads, on a private loop, and `own_loop`."""
 
 import asyncio
+import contextlib
 import itertools
 import multiprocessing
 import threading
@@ -12,7 +13,7 @@ from torch.utils import data
 import aprefetch
 from aprefetch import DataLoader, stream
 
-from ..helpers import PATIENCE, Numbers, arange, collect, values, wait_until_clean
+from ..helpers import PATIENCE, Numbers, arange, collect, turns, values, wait_until_clean
 from .datasets import Augmented, rows
 
 workers = pytest.mark.parametrize("workers", [0, 1])
@@ -313,3 +314,56 @@ def test_closing_exits_an_async_iterable_that_waits_in_a_worker():
     next(iterator := iter(DataLoader(dataset := Endless(0), num_workers=1)))
     iterator.close()
     assert dataset.counts()[:2] == [1, 1]
+
+
+def test_each_new_failure_of_a_context_has_its_own_retries():
+    class DropsOften:
+        def __len__(self):
+            return 6
+
+        async def __aenter__(self):
+            self.group, self.served = await asyncio.TaskGroup().__aenter__(), False
+
+        async def __aexit__(self, *exc_info):
+            await self.group.__aexit__(*exc_info)
+
+        async def __getitem__(self, index):
+            if self.served:
+                await self.group.create_task(Fickle.fail(self))
+            self.served = True
+            return index
+
+    assert values(DataLoader(DropsOften(), concurrency=1, retries=1)) == list(range(6))
+
+
+def test_a_stray_cancellation_does_not_stop_the_reading():
+    class Careless:
+        def __len__(self):
+            return 20
+
+        async def __getitem__(self, index):
+            self.loop, self.task = asyncio.get_running_loop(), asyncio.current_task()
+            return index
+
+    async def cancel_once_idle():
+        await turns()
+        dataset.task.cancel()
+
+    first = next(batches := iter(DataLoader(dataset := Careless(), concurrency=1)))
+    asyncio.run_coroutine_threadsafe(cancel_once_idle(), dataset.loop).result(PATIENCE)
+    assert values([first, *batches]) == list(range(20))
+
+
+def test_two_loaders_inside_one_async_dataset_are_warned_of():
+    class Shared(contextlib.AsyncExitStack):
+        def __len__(self):
+            return 2
+
+        async def __getitem__(self, index):
+            return index
+
+    next(training := iter(DataLoader(dataset := Shared())))
+    with pytest.warns(RuntimeWarning, match="two loaders have entered one Shared"):
+        list(DataLoader(dataset))
+    training.close()
+    assert values(DataLoader(dataset)) == [0, 1]

@@ -291,3 +291,33 @@ def test_the_loaders_own_state_follows_a_streams_deliveries():
         os.sched_yield()
     resumed.load_state_dict(loader.state_dict())
     assert rows(resumed) == rows(iterator)
+
+
+@pytest.mark.parametrize("kind", ["seed", "generator", "global RNG"])
+def test_a_loop_without_set_epoch_goes_on_from_the_states_epoch(kind):
+    loader = KINDS[kind]()
+    whole = [(rows([batch]), loader.state_dict()) for _ in range(2) for batch in loader]
+    for done, (_, state) in enumerate(whole, 1):
+        (resumed := KINDS[kind]()).load_state_dict(state)
+        got = [rows([batch]) for _ in range(state["epoch"], 2) for batch in resumed]
+        assert got == [batch for batch, _ in whole[done:]]
+
+
+def test_a_samplers_new_epoch_starts_a_pass_though_passes_had_counted_to_it():
+    loader, resumed = KINDS["seed"](), KINDS["seed"]()
+    rows(loader)
+    next(iter(loader))  # as Lightning cycles the shorter of two loaders
+    resumed.load_state_dict(loader.state_dict())
+    for each in (loader, resumed):
+        each.sampler.set_epoch(1)
+    assert rows(resumed) == rows(loader)
+
+
+def test_an_epoch_set_just_after_iter_is_the_passs_own():
+    loader, resumed = KINDS["global RNG"](), KINDS["global RNG"]()
+    batches = iter(loader)
+    loader.sampler.set_epoch(3)
+    next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    resumed.sampler.set_epoch(3)
+    assert rows(resumed) == rows(batches)
