@@ -205,6 +205,7 @@ def test_a_type_checker_sees_the_batch_type(tmp_path):
     assert "Success" in run_python("-m", "mypy", program, timeout=500)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_streams_a_loader(origin, tmp_path):

@@ -134,6 +134,7 @@ async def test_a_task_cancelled_in_its_wait_keeps_no_worker():
     assert task.cancelled()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop_kind", LOOPS)
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_loop_that_closes_mid_pass_leaves_nothing_and_allows_another(loop_kind, is_async, run):
@@ -160,6 +161,7 @@ def test_a_loop_that_closes_mid_pass_leaves_nothing_and_allows_another(loop_kind
     gc.collect()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("depth", [0, 4])  # teardown waits for them, or a fetch does
 async def test_close_ends_stuck_workers_while_the_loop_runs(depth, persistent):

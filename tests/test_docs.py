@@ -40,11 +40,13 @@ WITH_CODE = [
 ]
 
 
+@pytest.mark.slow
 def test_the_readmes_first_example_runs_as_written(tmp_path):
     (program := tmp_path / "first.py").write_text(BLOCK.search((ROOT / "README.md").read_text())[1])
     assert "bottleneck" in run_python(program, cwd=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.filterwarnings("ignore:'set_vital' is deprecated", "ignore:.*Profiler clears events")
 @pytest.mark.parametrize("page", WITH_CODE)

@@ -18,7 +18,7 @@ from PIL import Image
 
 from .helpers import PATIENCE, ROOT, run_python, start_python
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # OpenMP crawls on a busy machine
 
 

@@ -18,6 +18,7 @@ from .helpers import ROOT, run_python, script
 from .standin.build import obstacle
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals"),
     pytest.mark.timeout(400),
 ]

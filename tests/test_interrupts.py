@@ -92,6 +92,7 @@ def read(handle):
     return iter(handle)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_an_exception_at_any_line_leaves_no_thread_and_no_stuck_pass(shape):
     for line in itertools.count():
@@ -108,6 +109,7 @@ def test_an_exception_at_any_line_leaves_no_thread_and_no_stuck_pass(shape):
     assert line > 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [None, int])
 def test_an_iterator_goes_on_after_an_exception_at_any_line(transform):
     for line in itertools.count():
@@ -123,6 +125,7 @@ def test_an_iterator_goes_on_after_an_exception_at_any_line(transform):
     assert line > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_handler_may_save_or_ask_at_any_line(shape):
     def look():
@@ -140,6 +143,7 @@ def test_a_handler_may_save_or_ask_at_any_line(shape):
         assert state["source"]["at"] in (count, count + 1), fired
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_handler_may_close_at_any_line(shape):
     for line in itertools.count():
@@ -157,6 +161,7 @@ def test_a_handler_may_close_at_any_line(shape):
         wait_until_clean()
 
 
+@pytest.mark.slow
 def test_the_exit_hook_leaves_terminate_alone():
     code = """
     import atexit, ctypes, threading

@@ -39,6 +39,7 @@ def test_a_loader_prepared_by_accelerate_gets_a_warning_that_depth_0_cures():
     assert values(stream(loader, "cpu", depth=0)) == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_the_package_imports_none_of_them():
     code = "import aprefetch, sys; print(*sys.modules)"
     imported = set(run_python(*script(code)).split())

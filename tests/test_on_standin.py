@@ -10,6 +10,7 @@ from .helpers import run_python
 from .standin.build import obstacle
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(torch.cuda.is_available(), reason="tests/cuda runs directly on this GPU"),
     pytest.mark.timeout(900),
 ]

@@ -31,6 +31,7 @@ def pad(samples):
     return torch.nn.utils.rnn.pad_sequence(samples, batch_first=True), np.arange(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [None, *multiprocessing.get_all_start_methods()])
 def test_the_loader_yields_the_default_collates_batches(context):
     settings = {"num_workers": 1, "multiprocessing_context": context} if context else {}

@@ -7,6 +7,8 @@ import pytest
 
 from .helpers import PATIENCE, run_python, script, start_python
 
+pytestmark = pytest.mark.slow
+
 STUCK = """
     import asyncio, sys, threading, torch, aprefetch
     inside = threading.Event()

@@ -50,6 +50,7 @@ def check_every_mode(method):
     assert (list(channels["drop_oldest"]), channels["drop_oldest"].dropped) == ([1, 2], 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_every_overflow_mode_under_every_start_method(method):
     # In a process of its own, because spawning leaves a resource tracker behind.
@@ -57,6 +58,7 @@ def test_every_overflow_mode_under_every_start_method(method):
 
 
 def flood(sender, name):
+    torch.set_num_threads(1)  # OpenMP hangs in a forked child, once the parent has used it
     with pytest.raises(anyio.ClosedResourceError):
         for number in range(10**9):
             sender.put_sync((name, torch.full((2**17,), number)))
@@ -170,6 +172,7 @@ def test_a_default_socket_timeout_does_not_end_a_wait():
     assert list(channel) == [1]
 
 
+@pytest.mark.slow
 def test_running_out_of_descriptors_only_delays_a_new_sender():
     source = """
         import os, resource, threading, aprefetch

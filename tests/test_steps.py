@@ -36,7 +36,11 @@ def test_steps_resume_from_any_state():
         assert pairs(resumed.steps(8)) == [pair for (pair,), _ in whole[done:]]
 
 
-@pytest.mark.parametrize("options", [{"checkpoint": True}, {"restart": False}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"checkpoint": True}, {"restart": False}, {"checkpoint": True, "restart": False}],
+    ids=str,
+)
 async def test_a_second_call_goes_on_in_the_same_epoch(options):
     batches, whole = shuffled(**options), pairs(shuffled().steps(9))
     assert [pair for stop in (2, 3, 7) for pair in pairs(batches.steps(stop))] == whole[:7]

@@ -60,6 +60,7 @@ def test_batches_are_the_plain_loops_and_lie_in_slots(read, collate_fn):
     assert in_a_slot(got[0]["images" if collate_fn is wraps_the_default else 0])
 
 
+@pytest.mark.slow
 @every_reader
 @pytest.mark.parametrize("context", ["forkserver", "spawn"])
 def test_other_start_methods_and_unbatched_samples(read, context):
@@ -68,6 +69,7 @@ def test_other_start_methods_and_unbatched_samples(read, context):
     assert in_a_slot(got[0][0])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 @pytest.mark.parametrize("persistent", [False, True])
@@ -88,6 +90,7 @@ def test_a_loader_that_reads_its_own_batches_is_left_alone():
     assert [int(x[0, 0]) for x in stream(Doubles(Filled(3), num_workers=1))] == [0, 2, 4]
 
 
+@pytest.mark.slow
 @every_reader
 def test_views_of_one_storage_still_are(read):
     (batch,) = read(Filled(2), batch_size=2, collate_fn=wraps_the_default)
@@ -96,6 +99,7 @@ def test_views_of_one_storage_still_are(read):
     assert batch["shifted"][:, 0].tolist() == [5, 6]
 
 
+@pytest.mark.slow
 @every_reader
 def test_a_few_slots_serve_every_batch(read):
     seen = set()
@@ -117,6 +121,7 @@ KEEPERS = {
 }
 
 
+@pytest.mark.slow
 @every_reader
 @pytest.mark.parametrize("keep", KEEPERS.values(), ids=KEEPERS)
 def test_what_is_kept_stays_intact_and_holds_no_descriptor(read, keep):
@@ -126,6 +131,7 @@ def test_what_is_kept_stays_intact_and_holds_no_descriptor(read, keep):
     assert not [link for link in links if "memfd:aprefetch" in link]
 
 
+@pytest.mark.slow
 @every_reader
 def test_a_batch_saved_for_backward_stays_intact(read):
     weight = torch.ones(LARGE, requires_grad=True)
@@ -140,6 +146,7 @@ def report_later(inherited, pipe):
     pipe.send(np.unique(batch.numpy()).tolist())
 
 
+@pytest.mark.slow
 @every_reader
 @pytest.mark.parametrize("inherit", [False, True])
 def test_a_batch_in_another_process_stays_intact(read, inherit):
@@ -166,12 +173,14 @@ class KeepsTheLast:
         return self.last, last
 
 
+@pytest.mark.slow
 @every_reader
 def test_a_batch_that_the_worker_keeps_stays_intact(read):
     for batch, last in read(Filled(40), collate_fn=KeepsTheLast()):
         assert is_intact(batch) and (last is None or is_intact(last))
 
 
+@pytest.mark.slow
 @every_reader
 def test_idle_slots_are_bounded_when_sizes_vary_and_after_keeping_all(read):
     batches = read(Filled(150, lambda n: LARGE * (1 + n * 7 % 10)), persistent_workers=True)
@@ -189,6 +198,7 @@ def dies_in_mid_write(samples):
     return batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", [read for read in READERS if read.__name__ != "by_hand"])
 def test_a_worker_killed_in_mid_write_corrupts_nothing(read):
     kept = []
@@ -210,6 +220,7 @@ def run_limited(read, limit, body, prefix=()):
     return subprocess.check_output([*prefix, sys.executable, *script(code)], cwd=ROOT, text=True)
 
 
+@pytest.mark.slow
 @every_reader
 def test_many_large_tensors_need_few_descriptors(read):
     limit = "resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
@@ -218,6 +229,7 @@ def test_many_large_tensors_need_few_descriptors(read):
     assert run_limited(read, limit, body).strip() == str([float(n) for n in range(12)])
 
 
+@pytest.mark.slow
 @every_reader
 def test_memory_that_cannot_be_had_is_a_clear_error(read):
     limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (2**17, 2**17))"
@@ -225,6 +237,7 @@ def test_memory_that_cannot_be_had_is_a_clear_error(read):
     assert run_limited(read, limit, f"print({body})").strip() == "True"
 
 
+@pytest.mark.slow
 @every_reader
 def test_a_small_dev_shm_is_enough(read):
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
@@ -235,6 +248,7 @@ def test_a_small_dev_shm_is_enough(read):
     assert run_limited(read, "", body, prefix).strip() == "6"
 
 
+@pytest.mark.slow
 @every_reader
 def test_passes_leave_memory_mappings_and_descriptors_flat(read):
     def levels():
@@ -258,6 +272,7 @@ def test_passes_leave_memory_mappings_and_descriptors_flat(read):
     assert levels()[0] <= before[0] and levels()[1] == 0
 
 
+@pytest.mark.slow
 def test_without_slots_pytorch_shares_the_large_tensors(monkeypatch):
     monkeypatch.setattr(sending, "can_share", lambda _: False)
     got = list(stream(DataLoader(Filled(4), batch_size=2, num_workers=1), "cpu"))
@@ -265,6 +280,7 @@ def test_without_slots_pytorch_shares_the_large_tensors(monkeypatch):
     assert got[0][0].is_shared() and not got[0][1].is_shared()
 
 
+@pytest.mark.slow
 def test_a_few_rows_of_a_huge_tensor_are_sent_alone():
     table = torch.arange(10**6).view(1000, 1000)
     batch = table[3], table[997], table[:, 5]
@@ -283,6 +299,7 @@ def test_long_lists_of_scalars_are_copied_and_cut():
     assert (left["names"], right["ids"]) == (names[:10], tuple(range(10, 20)))
 
 
+@pytest.mark.slow
 def test_slots_leave_descriptors_for_the_dataset():
     code = """
     import resource, numpy as np, aprefetch

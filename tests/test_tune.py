@@ -37,6 +37,7 @@ class Restless:
         return index
 
 
+@pytest.mark.slow
 def test_tune_reports_its_trials_and_leaves_everything_as_it_was(tmp_path):
     def make():
         generator = torch.Generator().manual_seed(0)
@@ -98,6 +99,7 @@ def hangs_in_workers(samples):
     return samples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "error"),
     [

@@ -16,7 +16,7 @@ from aprefetch import Stalled, stream
 
 from .helpers import PATIENCE, numbers, script, start_python, values
 
-pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")]
 
 
 def die(_):

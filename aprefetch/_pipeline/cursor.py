@@ -1,4 +1,4 @@
-"""The consumer's side of a pass: wait for the next batch, or for the next round of them.
+"""The consumer's side of a pass: wait for the next batch.
 
 A wait has three parts. `_request` says that a batch is wanted, and may start the pass. `is_ready`
 only looks. `_take` runs in the same step that returns the batch, so a wait that is cancelled or
@@ -22,12 +22,14 @@ from .lane import EXPECTED, FINISHED, OPEN, Lane, Parcel
 from .pipeline import Pipeline
 from .transfer import move_on_delivery
 
-_NOT_YET: Final = object()
+NOT_YET: Final = object()
 ABSENCE_WARNING = 10.0  # seconds
 
 
 class Cursor:
     """Gives one member's batches, and then `END`."""
+
+    reads_afresh = True  # rather than give an empty pass, when it took over only the source's end
 
     def __init__(
         self, pipeline: Pipeline, members: Sequence[int], holder: object, *, inline: bool = False
@@ -71,7 +73,7 @@ class Cursor:
                 self._request()
                 if self.is_ready():
                     wait.end()
-                    if (batch := self._take()) is not _NOT_YET:
+                    if (batch := self._take()) is not NOT_YET:
                         return batch
                 elif self._started and type(driver := self._pass.producer.driver) is InlineDriver:
                     wait.deadline()
@@ -113,7 +115,7 @@ class Cursor:
                     await sleep_async(self._conditions(), self.is_ready, wait.deadline())
                 if self.is_ready():
                     wait.end()
-                    if (batch := self._take()) is not _NOT_YET:
+                    if (batch := self._take()) is not NOT_YET:
                         return batch
         finally:
             wait.end()
@@ -172,7 +174,7 @@ class Cursor:
         if self._is_out():
             return self._after_the_end()
         if not self._started:
-            return _NOT_YET
+            return NOT_YET
         if not self._steady and any(lane.queue.ready for lane in self._lanes):
             self._before_first_batch()
         return self._take_ready()
@@ -213,11 +215,12 @@ class Cursor:
         """End the pass, if the source has and nothing is left."""
         producer = self._pass.producer
         if not producer.ended or any(lane.queue.held() for lane in self._lanes) or self._is_out():
-            return _NOT_YET
-        if self._pass.only_the_end_was_kept() or producer is not self._pass.producer:
+            return NOT_YET
+        is_spent = self.reads_afresh and self._pass.only_the_end_was_kept()
+        if is_spent or producer is not self._pass.producer:
             self._started = False
             self.pipeline.read_afresh(self._pass)
-            return _NOT_YET
+            return NOT_YET
         errors = [producer.error]
         self._steady, self._outcome = False, "ended" if errors[0] is None else "failed"
         self._pass.leave(self._lanes, FINISHED)
@@ -265,57 +268,6 @@ class Cursor:
         producer, lanes = self._pass.producer, self._pass.lanes
         full = None if producer.ended else producer.router.full_lane(lanes)
         return lanes.index(full) if full is not None and full.state is EXPECTED else None
-
-
-class RoundCursor(Cursor):
-    """Gives a tuple with one batch per member, all of one round."""
-
-    def _has_news(self) -> bool:
-        heads = [lane.head() for lane in self._lanes]
-        if self._out_of_round(heads):
-            return True
-        ended = self._pass.producer.ended
-        lacking = [self._is_drained(lane) for lane in self._lanes if not lane.queue.ready]
-        return all(lacking) if ended else any(lacking) or not lacking
-
-    def _out_of_round(self, heads: list[Parcel | None]) -> list[Lane]:
-        """Return the lanes headed by a fetch's error, or by a round that some lane has not got.
-
-        Members that left an earlier pass at different points have kept different rounds.
-        """
-        pairs = list(zip(self._lanes, heads, strict=True))
-        if errors := [lane for lane, head in pairs if head is not None and head.round is None]:
-            return errors[:1]
-        if self.pipeline.options.mode == "first_free":
-            return []
-        due = max(head.round or 0 if head else lane.queue.round_gone + 1 for lane, head in pairs)
-        return [lane for lane, head in pairs if head is not None and (head.round or 0) < due]
-
-    def _take_ready(self) -> Any:
-        ended = self._pass.producer.ended
-        heads = [lane.head() for lane in self._lanes]
-        if strays := self._out_of_round(heads):
-            for lane, parcel in self._take_from(strays):
-                if parcel.round is None:
-                    raise self._error_of([(lane, parcel)])
-                lane.skip(parcel)
-            return _NOT_YET
-        lacking = [lane for lane, head in zip(self._lanes, heads, strict=True) if head is None]
-        if len(lacking) == len(heads):
-            return self._end()
-        if lacking and (not ended or any(lane.queue.held() for lane in lacking)):
-            return _NOT_YET
-        taken = self._take_from([lane for lane in self._lanes if lane not in lacking])
-        for lane, parcel in taken:
-            if parcel.late:
-                move_on_delivery(parcel, lane, self.pipeline.options)
-        if any(parcel.error is not None for _, parcel in taken):
-            raise self._error_of(taken)
-        batches = {lane: lane.deliver(parcel) for lane, parcel in taken}
-        return tuple(map(batches.get, self._lanes))
-
-    def _take_from(self, lanes: list[Lane]) -> list[tuple[Lane, Parcel]]:
-        return [(lane, parcel) for lane in lanes if (parcel := lane.take()) is not None]
 
 
 class _Wait:

@@ -6,11 +6,11 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar, Unpack, overload
 from .. import _checks
 from .._device.resolve import DeviceLike, resolve_devices
 from .._sources.adapt import adapt
-from .cursor import RoundCursor
 from .handle import Handle, NotOffered, WithoutState
 from .iterators import AsyncBatchIterator, BatchIterator, sync_iterator
 from .options import Mode, Options, StreamKeywords
 from .pipeline import Lifetime, Pipeline
+from .rounds import RoundCursor
 from .router import ROUTERS
 from .stream import Stream
 

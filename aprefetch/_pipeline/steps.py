@@ -53,10 +53,11 @@ class Steps(Generic[T_co]):
         elif self._batches is None:
             if pipeline.step == self._began_at > 0 and pipeline.was_left_early():
                 self._rejoin_epoch()
-            may_be_spent = pipeline.is_loaded()
-            pipeline.set_epoch(pipeline.next_epoch())
-            self._epoch_began_at = None if may_be_spent else pipeline.step
+            is_open = pipeline.latest.can_hand_over()
+            self._epoch_began_at = None if is_open or pipeline.is_loaded() else pipeline.step
+            (pipeline.move_to_epoch if is_open else pipeline.set_epoch)(pipeline.next_epoch())
             self._batches = iterate(self._stream)
+            self._batches._cursor.reads_afresh = False  # the next epoch has to be set first
         return not self._over
 
     def _rejoin_epoch(self) -> None:

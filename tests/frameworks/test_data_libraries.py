@@ -10,7 +10,7 @@ from aprefetch import DataLoader, adopt
 
 from ..loader.datasets import Augmented, Sharded, rows, seed_everything
 
-pytestmark = pytest.mark.filterwarnings("default", "error::RuntimeWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("default", "error::RuntimeWarning")]
 
 
 class Named(data.DataLoader):

@@ -13,6 +13,7 @@ from ..helpers import run_python
 from ..loader.datasets import Augmented, rows
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.timeout(400),
     pytest.mark.filterwarnings("default", "error::RuntimeWarning"),  # they warn of many things
 ]

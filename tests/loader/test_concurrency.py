@@ -192,6 +192,7 @@ def test_stats_advise_concurrency_for_a_dataset_that_waits(workers):
     assert "set concurrency" in loader.stats().advice
 
 
+@pytest.mark.slow
 def test_tune_tries_concurrency():
     tuning = aprefetch.tune(DataLoader(Waits(9999), 8), budget=6)
     assert 8 in [trial.settings["concurrency"] for trial in tuning.trials if not trial.error]
@@ -333,7 +334,8 @@ def test_each_new_failure_of_a_context_has_its_own_retries():
             self.served = True
             return index
 
-    assert values(DataLoader(DropsOften(), concurrency=1, retries=1)) == list(range(6))
+    with pytest.warns(RuntimeWarning, match="read again"):
+        assert values(DataLoader(DropsOften(), concurrency=1, retries=1)) == list(range(6))
 
 
 def test_a_stray_cancellation_does_not_stop_the_reading():

@@ -134,13 +134,16 @@ def assert_identical(got, expected):
 
 
 @pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 60))]
+)
 def test_random_loaders_give_pytorchs_batches_errors_and_draws(seed):
     expected = record(data.DataLoader, seed)
     gc.collect()  # its errors leave its workers in a cycle
     assert_identical(record(DataLoader, seed), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["forkserver", "spawn"])
 def test_other_start_methods_give_them_too(context):
     def read(kind, **options):

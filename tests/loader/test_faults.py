@@ -62,6 +62,7 @@ def test_a_flaky_sample_is_read_again_and_reported(way):
         list(DataLoader(Flaky(6, {3: 2}), retries=1, **way))
 
 
+@pytest.mark.slow
 @every_way
 @pytest.mark.parametrize("kind", [Flaky, FlakyBatches])
 def test_bad_samples_are_replaced_listed_and_limited(way, kind):
@@ -125,6 +126,7 @@ def test_a_timeout_loses_no_batch():
     assert values(seen) == [0, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"transform": int}, {"seed": 0}], ids=str)
 @pytest.mark.parametrize("how", ["break", "error", "dropped loader"])
 def test_nothing_is_left_however_the_loop_ends(how, options):
@@ -147,6 +149,8 @@ async def test_a_cancelled_wait_loses_nothing_and_stuck_persistent_workers_are_r
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(0.001):
                 seen.append(await anext(iterator))
+    while not loader._stream._pipeline.latest.audience.times.fetch.since:  # of the stuck batch
+        await asyncio.sleep(0)
     await iterator.aclose()
     assert (values(seen), multiprocessing.active_children()) == ([0, 1], [])
     dataset.stuck_from = None
@@ -207,6 +211,7 @@ def test_a_forked_child_leaves_the_parents_pass_alone():
     assert (os.waitpid(child, 0)[1], values(iterator)) == (0, list(range(1, 9)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_no_stuck_worker_outlives_its_parent(how):
     code = """

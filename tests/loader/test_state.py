@@ -52,6 +52,7 @@ def train(loader, first=0, saves=None):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", WORKERS, ids=["none", "two", "persistent"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_resuming_anywhere_gives_the_run_that_was_never_stopped(kind, workers):
@@ -186,6 +187,7 @@ async def test_under_async_for_the_state_follows_deliveries():
     assert (loader.state_dict()["epoch"], loader.state_dict()["batch"]) == (1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["seed", "generator", "distributed"])
 def test_a_stream_over_the_loader_resumes_anywhere(kind):
     def run(state=None):
