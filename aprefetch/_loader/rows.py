@@ -28,11 +28,20 @@ class Rows:
         self._sender = sender
         self._count = count
         self._columns: dict[tuple[Any, ...], _Column] = {}
+        self._positions: list[tuple[int, _Column]] = []  # spares the walk of `(image, label)`
 
     def place(self, sample: Any, row: int) -> Any:
         """Return the sample, with its large tensors and arrays replaced by their rows."""
+        if self._positions and type(sample) is tuple and len(sample) > self._positions[-1][0]:
+            parts = list(sample)
+            for position, column in self._positions:
+                if type(part := parts[position]) is Tensor or type(part) is np.ndarray:
+                    parts[position] = column.fill(row, part)
+            return tuple(parts)
         placed = self._place(sample, (), row)
         self.in_use = bool(self._columns)
+        if not row and type(sample) is tuple and all(len(path) == 1 for path in self._columns):
+            self._positions = [(path[0], column) for path, column in self._columns.items()]
         return placed
 
     def stacked(self, tensors: Sequence[Tensor]) -> Tensor | None:

@@ -3,6 +3,7 @@
 import pickle
 import traceback
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 
@@ -42,6 +43,12 @@ class Outcome:
     exhausted: bool = False  # the iterable had no more, so there is no batch
     cpu: float = 0.0  # seconds that making it took
     wall: float = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Outcome, _fields_of(self)  # the default for slots takes twice as long
+
+
+_fields_of = attrgetter(*Outcome.__slots__)
 
 
 class _Verbatim(str):

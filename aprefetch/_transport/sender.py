@@ -178,6 +178,10 @@ def _end_of(tensor: Tensor) -> int:
 
 
 def _hides_some(batch: Any, values: list[Any]) -> bool:
+    if type(batch) in (dict, list, tuple):  # the usual batch, with no walk
+        parts = batch.values() if type(batch) is dict else batch
+        if list(map(id, parts)) == list(map(id, values)):
+            return False
     try:
         flat = Flat(batch)
     except ValueError:  # it contains itself, which the plain loop allows
