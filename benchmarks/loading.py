@@ -123,12 +123,11 @@ def slow_store():
     with store.running() as port:
         blocking, awaited = store.Blocking(port, 32 * 200), store.Async(port, 32 * 200)
         contenders = {
-            f"{OURS[0]}, async client, concurrency=128": loaders.ours(
-                awaited, 32, 0, concurrency=128
-            ),
-            f"{OURS[0]}, blocking client, concurrency=128": loaders.ours(
-                blocking, 32, 0, concurrency=128
-            ),
+            f"{OURS[0]}, {client} client, {where}": loaders.ours(dataset, 32, n, concurrency=128)
+            for n, where in ((1, "one worker"), (0, "no workers"))
+            for client, dataset in (("async", awaited), ("blocking", blocking))
+        }
+        contenders |= {
             f"{OURS[1]}, 64 workers": loaders.streamed(blocking, 32, 64),
             "PyTorch, 64 workers": loaders.pytorch(blocking, 32, 64),
         }

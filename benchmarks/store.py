@@ -11,11 +11,11 @@ import threading
 
 import aiohttp
 import numpy as np
-from aiohttp import web
 
 import aprefetch
 
-LATENCY, BODY = 0.03, bytes(4096)
+LATENCY = 0.03
+ANSWER = b"HTTP/1.1 200 OK\r\nContent-Length: 4096\r\n\r\n" + bytes(4096)
 
 
 @contextlib.contextmanager
@@ -64,14 +64,26 @@ class Async(Remote):
             return np.frombuffer(await response.read(), np.uint8).copy()
 
 
-async def serve(listener):
-    async def get(_):
-        await asyncio.sleep(LATENCY)
-        return web.Response(body=BODY)
+class _Connection(asyncio.Protocol):
+    """Does the least that it can, since it shares the cores with the loader."""
 
-    await (runner := web.ServerRunner(web.Server(get, access_log=None))).setup()
-    await web.SockSite(runner, listener, backlog=4096).start()
-    await asyncio.Event().wait()
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def data_received(self, data):
+        if data.endswith(b"\r\n\r\n"):
+            asyncio.get_running_loop().call_later(LATENCY, self.answer)
+
+    def answer(self):
+        if not self.transport.is_closing():
+            self.transport.write(ANSWER)
+
+
+async def serve(listener):
+    server = await asyncio.get_running_loop().create_server(
+        _Connection, sock=listener, backlog=4096
+    )
+    await server.serve_forever()
 
 
 if __name__ == "__main__":

@@ -38,16 +38,17 @@ class MapFetcher:
         self._sender = sender
         self._get_one: Callable[[Any], Any] = partial(operator.getitem, recipe.dataset)
 
-    def start(self, work: Work) -> list[Read] | None:
-        """Begin the batch's reads, if they run in the background."""
+    def plan(self, work: Work) -> list[Read] | None:
+        """Return the batch's reads, if they run in the background."""
         if self.reads is None or work.careful:
             return None
         if self._recipe.reads_batches:
-            reads = [Read(self._recipe.dataset.__getitems__, work.indices)]
-        else:
-            reads = [Read(self._get_one, index) for index in self._indices(work)]
-        self.reads.start(reads)
-        return reads
+            return [Read(self._recipe.dataset.__getitems__, work.indices)]
+        return [Read(self._get_one, index) for index in self._indices(work)]
+
+    def start(self, reads: list[Read]) -> None:
+        if self.reads is not None:
+            self.reads.start([read for read in reads if not read.started])
 
     def finish(self, work: Work, reads: list[Read] | None) -> Outcome:
         outcome, recipe = Outcome(), self._recipe

@@ -64,16 +64,25 @@ class LocalMap(Schedule):
         while (not window or len(window) <= settings.depth(window[-1][0].size)) and (
             work := self._order.take()
         ):
-            window.append((work, fetcher.start(work)))
+            window.append((work, fetcher.plan(work)))
         if not window:
             return None
-        since = perf_counter()
-        if not all(fetcher.reads.wait(read, settings.timeout) for read in window[0][1] or ()):
+        since, (work, reads) = perf_counter(), window[0]
+        if not all(read.done for read in reads or ()):
+            self._start_reads()
+        if not all(fetcher.reads.wait(read, settings.timeout) for read in reads or ()):
             raise TimedOut(settings.timeout)
-        work, waited = window[0][0], perf_counter() - since
+        waited = perf_counter() - since
+        del reads  # which would make a cycle with the traceback of an error
         made = [fetcher.finish(*window.popleft())]
         made[0].wall += waited
+        self._start_reads()  # only now, or they would take the GIL from the collate function
         return made.pop(), work
+
+    def _start_reads(self) -> None:
+        for _, reads in self._window:
+            if reads and not reads[-1].started:
+                self._fetcher.start(reads)
 
     def interrupt(self) -> None:
         if self._fetcher.reads is not None:

@@ -9,6 +9,7 @@ ever made twice.
 """
 
 import contextlib
+import gc
 import pickle
 import selectors
 import signal
@@ -49,6 +50,7 @@ def take_ticket(tickets: socket.socket) -> int | None:
 def main(
     recipe: Recipe, end: socket.socket, tickets: socket.socket, number: int, count: int, seed: int
 ) -> None:
+    gc.freeze()  # collecting the trainer's objects would stall this process, and copy their pages
     process.exit_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and its handler is not for us
@@ -119,7 +121,8 @@ class _Worker:
                     if not isinstance(work, Work):
                         reads.call_off([r for each in unfinished.copy().values() for r in each])
                         continue
-                    unfinished[task] = own = (not self._failure and fetcher.start(work)) or []
+                    unfinished[task] = own = (not self._failure and fetcher.plan(work)) or []
+                    fetcher.start(own)
                     started.put((task, work, own or None))
                     if work.careful:  # so that a death can only be this batch's doing
                         alone.acquire()

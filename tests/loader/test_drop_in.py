@@ -7,6 +7,7 @@ import itertools
 import pickle
 import random
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -280,3 +281,22 @@ def test_large_messages_both_ways_block_neither_side():
 
     loader = DataLoader(Texts(10**6), 250_000, num_workers=1, collate_fn=str)
     assert list(map(len, loader)) == [2_500_000] * 4
+
+
+def test_a_worker_never_collects_what_it_inherited():
+    class Collects:
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            gc.collect()
+            return garbage() is not None
+
+    gc.disable()
+    try:
+        cycle = Collects()
+        cycle.itself, garbage = cycle, weakref.ref(cycle)
+        del cycle
+        assert next(iter(DataLoader(Collects(), num_workers=1, multiprocessing_context="fork")))
+    finally:
+        gc.enable()
