@@ -3,6 +3,7 @@
 A loader here is a context manager that gives an iterable, which may be read many times.
 """
 
+import asyncio
 import contextlib
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -66,7 +67,8 @@ def with_grain(dataset, size, threads=0, processes=0):
         yield batches.mp_prefetch(grain.MultiprocessingOptions(processes, AHEAD // processes))
     elif threads > AHEAD:  # a thread for each sample, not for each batch
         read = samples.to_iter_dataset(grain.ReadOptions(threads, threads + AHEAD * size))
-        yield read.batch(size, batch_fn=data.default_collate)
+        batches = read.batch(size, batch_fn=data.default_collate)
+        yield grain.experimental.ThreadPrefetchIterDataset(batches, prefetch_buffer_size=AHEAD)
     else:
         batches = samples.batch(size, batch_fn=data.default_collate)
         yield batches.to_iter_dataset(grain.ReadOptions(threads, AHEAD))
@@ -109,6 +111,22 @@ def with_spdl(dataset, size, threads=0, processes=0):
         yield _Passes(builder.add_sink(AHEAD), max(threads, 1))
 
 
+@contextlib.contextmanager
+def with_spdl_tasks(dataset, size, tasks):
+    """For an async dataset, which is entered anew on the loop of each pass."""
+    entered = set()
+
+    async def read(index):
+        if (loop := asyncio.get_running_loop()) not in entered:
+            entered.add(loop)
+            await dataset.__aenter__()
+        return await dataset[index]
+
+    builder = PipelineBuilder().add_source(range(len(dataset)))
+    builder.pipe(read, concurrency=tasks, output_order="input")
+    yield _Passes(builder.aggregate(size).pipe(data.default_collate).add_sink(AHEAD), 1)
+
+
 def _share(dataset, size, first, step):
     return (_make(dataset, each) for each in islice(_indices(dataset, size), first, None, step))
 
@@ -141,6 +159,7 @@ def with_nodes(dataset, size, threads=0, processes=0):
     if threads > AHEAD:
         node = mapper(nodes.IterableWrapper(range(len(dataset))), dataset.__getitem__)
         node = nodes.Mapper(nodes.Batcher(node, size), data.default_collate)
+        node = nodes.Prefetcher(node, AHEAD, snapshot_frequency=0)
     else:
         indices = nodes.IterableWrapper(_indices(dataset, size))
         node = mapper(indices, partial(_make, dataset))

@@ -131,10 +131,16 @@ def slow_store():
             f"{OURS[1]}, 64 workers": loaders.streamed(blocking, 32, 64),
             "PyTorch, 64 workers": loaders.pytorch(blocking, 32, 64),
         }
-        contenders |= {f"{n}, 128 threads": peer(blocking, 32, 128) for n, peer in PEERS.items()}
-        yield _beside_the_steps(
-            "A slow store: speed relative to the steps alone", contenders, 200, 1, 3
-        )
+        for name, peer in PEERS.items():
+            contenders |= {f"{name}, {n} threads": peer(blocking, 32, n) for n in (64, 128)}
+        contenders["SPDL, 128 tasks"] = loaders.with_spdl_tasks(awaited, 32, 128)
+        title = "A slow store: speed relative to the steps alone"
+        table = _beside_the_steps(title, contenders, 200, 1, 3)
+    rows = [row for row in table.rows if not row[0].startswith(tuple(PEERS))]
+    for name in PEERS:
+        own = [row for row in table.rows if row[0].startswith(name)]
+        rows.append(max(own, key=lambda row: row[1].median))
+    yield table._replace(rows=rows)
 
 
 def short_epochs():

@@ -13,6 +13,7 @@ from . import workloads
 from .contenders import DEPTH, PEERS, ours, ours_sync, plain
 from .measure import Table, interleave, percentile, ratio, timed, timer_lateness
 
+EVERYONE = PEERS | {"async for": ours, "for": ours_sync}
 PAIR = (torch.zeros(32, 8), torch.zeros(32))
 
 
@@ -26,8 +27,9 @@ def per_batch(run, source, step, **options):
 
 def our_speeds(title, races):
     """Return a table with a row for each race, and our speed relative to each peer in it."""
+    loops = {name: "async for" if name == "to_thread" else "for" for name in PEERS}
     rows = [
-        [workload, *(ratio(times[name], times["ours"]) for name in PEERS)]
+        [workload, *(ratio(times[name], times[loop]) for name, loop in loops.items())]
         for workload, times in races.items()
     ]
     return Table(f"{title}: the speed of stream relative to each", ["Workload", *PEERS], rows)
@@ -61,12 +63,12 @@ def overlap():
         def step(_, seconds=seconds):
             time.sleep(seconds)
 
-        contenders = {name: per_batch(run, source, step) for name, run in PEERS.items()}
-        races[workload] = interleave(contenders | {"ours": per_batch(ours, source, step)}, 3)
+        contenders = {name: per_batch(run, source, step) for name, run in EVERYONE.items()}
+        races[workload] = interleave(contenders, 3)
     yield our_speeds("Overlap", races)
 
 
-def race(dataset, step, worker_counts=(0, 1, 2), rounds=5):
+def race(dataset, step, worker_counts=(0, 1, 2), rounds=9):
     """Give each contender the worker count at which it is fastest."""
 
     def at_best(run):
@@ -74,9 +76,7 @@ def race(dataset, step, worker_counts=(0, 1, 2), rounds=5):
         contenders = [per_batch(run, loader, step) for loader in loaders]
         return min(contenders, key=lambda each: each()) if contenders[1:] else contenders[0]
 
-    return interleave(
-        {name: at_best(run) for name, run in (PEERS | {"ours": ours}).items()}, rounds
-    )
+    return interleave({name: at_best(run) for name, run in EVERYONE.items()}, rounds)
 
 
 def end_to_end():
@@ -97,9 +97,9 @@ def tabular():
 
 
 def gil():
-    dataset = workloads.Fields(32 * 30, fields=2)
+    dataset = workloads.Fields(32 * 20, fields=2)
     races = {
-        name: race(dataset, workloads.python_step, [workers])
+        name: race(dataset, workloads.python_step, [workers], rounds=15)
         for workers, name in enumerate(["no workers", "one worker"])
     }
     yield our_speeds("A step of pure Python", races)
