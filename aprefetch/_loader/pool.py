@@ -190,6 +190,7 @@ class Pool:
             worker.process.join()
         self.workers, self.closed = [], True
         self.guesses.clear()
+        self._selector.close()
         self._alarm.close()
         self._raise_alarm.close()
 

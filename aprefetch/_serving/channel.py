@@ -172,7 +172,7 @@ class Channel(_Receiver[T]):
             await asyncio.sleep(0)
             with box.lock:
                 if box.items:
-                    return box.take(1)[0].accept()  # type: ignore[no-any-return]
+                    return box.pop().accept()  # type: ignore[no-any-return]
         if not (
             items := await wait_async(box.lock, lambda: box.blocked(1, None), lambda: box.take(1))
         ):
@@ -194,7 +194,8 @@ class Channel(_Receiver[T]):
             self._is_inherited = False
 
     def _take_from_caller(self, item: T) -> Item:
-        self._warn_if_inherited(stacklevel=4)
+        if self._is_inherited:
+            self._warn_if_inherited(stacklevel=4)
         if type(item) in ATOMS:
             return Item.arrived(item)
         return Item(item, Flat(item), snapshot=self._snapshot)

@@ -83,6 +83,12 @@ class Mailbox:
         self._serve_line()
         return taken
 
+    def pop(self) -> Item:
+        """Take the oldest item, of which there must be one."""
+        item = self.items.popleft()[1]
+        self._serve_line()
+        return item
+
     def close(self, error: BaseException | None) -> None:
         with self.lock:
             if not self.closed:

@@ -99,6 +99,7 @@ class Post:
             for key in list(self._selector.get_map().values()):
                 if key.data is not None:
                     self._hang_up(key.data)
+            self._selector.close()
             for end in (self._listener, self._alarm, self._raise_alarm):
                 end.close()
             self.due.clear()

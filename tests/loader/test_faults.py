@@ -7,6 +7,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import socket
 import threading
 
 import anyio
@@ -256,3 +257,16 @@ def test_too_many_bad_samples_in_one_batch_name_the_limit():
     with pytest.warns(RuntimeWarning), pytest.raises(OSError, match="max_bad_samples=1"):
         list(loader)
     assert len(loader.bad_samples) == 1
+
+
+def test_a_finished_pass_leaves_no_socket_to_the_collector():
+    def sockets():
+        wait_until_clean()
+        return sum(type(each) is socket.socket for each in gc.get_objects())
+
+    loader = DataLoader(range(4), num_workers=1)
+    assert values(loader) == [0, 1, 2, 3]
+    before = sockets()
+    for _ in range(3):
+        list(loader)
+    assert sockets() == before
