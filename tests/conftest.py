@@ -43,6 +43,15 @@ def run(request):
 
 
 @pytest.fixture(autouse=True)
+def start_method(request):
+    default = multiprocessing.get_start_method()
+    if request.node.get_closest_marker("fork"):
+        multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(default, force=True)
+
+
+@pytest.fixture(autouse=True)
 def nothing_is_left():
     threads, children = our_threads(), multiprocessing.active_children()
     yield

@@ -15,6 +15,9 @@ from torch.utils.data import DataLoader, Dataset
 ROOT = Path(__file__).resolve().parent.parent
 PATIENCE = 30  # seconds; only a failing test waits this long
 
+# Forkserver is the default from Python 3.14. Without this, each worker would import torch anew.
+multiprocessing.set_forkserver_preload(["aprefetch", "pytest", "hypothesis"])
+
 
 def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("aprefetch")]

@@ -111,6 +111,7 @@ def test_a_stored_exception_of_the_consumer_keeps_no_worker(run):
 
 
 @pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: (b for b in loader)])
+@pytest.mark.fork
 def test_a_stored_exception_of_a_worker_keeps_no_worker(wrap):
     loader = DataLoader([1, 0, 1], num_workers=2, collate_fn=lambda samples: 1 // samples[0])
     with pytest.raises(ZeroDivisionError) as caught:
@@ -267,6 +268,7 @@ def signal_self(samples):
     return samples[0]
 
 
+@pytest.mark.fork
 async def test_a_signal_to_a_worker_does_not_fire_the_applications_handlers():
     loop, fired = asyncio.get_running_loop(), asyncio.Queue()
     for number in (signal.SIGUSR1, signal.SIGUSR2):
@@ -328,6 +330,7 @@ async def test_an_error_that_was_handled_keeps_nothing_alive(where):
     assert held[0]() is None
 
 
+@pytest.mark.fork
 def test_an_error_is_delivered_before_a_wrapped_loaders_workers_are_waited_for():
     go_on, started = multiprocessing.Event(), multiprocessing.Barrier(2)
 

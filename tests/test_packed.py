@@ -80,12 +80,14 @@ def test_odd_samples_get_the_default_collates_result_or_error(samples):
     assert_same(outcome(samples, packed()), outcome(samples, None))
 
 
+@pytest.mark.fork
 def test_a_batch_that_cannot_be_pickled_is_an_error_and_not_a_hang():
     _, message = outcome([0, 1], packed(lambda _: (n for n in ())))
     assert "cannot pickle 'generator'" in message
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.fork
 def test_every_kind_of_tensor_crosses_from_a_worker():
     kinds = ["empty", "0-d", "gapped", "channels last", "dtypes", "conjugate", "subclass", "sparse"]
     collate = packed(lambda kind: EVERY_KIND[kind]())

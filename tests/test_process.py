@@ -87,7 +87,8 @@ def test_a_forked_child_neither_hangs_nor_disturbs_the_parent():
     code = """
     import gc, os, sys, anyio, aprefetch
     from tests.helpers import numbers, values
-    batches = aprefetch.stream(numbers(40, workers=2), "cpu", transform=int)
+    loader = numbers(40, workers=2, multiprocessing_context="fork")  # a fork server has one client
+    batches = aprefetch.stream(loader, "cpu", transform=int)
     iterator = iter(batches)
     seen = [next(iterator)]
     if not (child := os.fork()):

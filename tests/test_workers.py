@@ -67,6 +67,7 @@ def test_workers_exit_with_a_killed_parent_under_any_start_method(method):
 @pytest.mark.parametrize(
     "draw", [lambda: torch.empty(10**6).normal_(), lambda: np.random.rand(10**6)]
 )
+@pytest.mark.fork
 def test_a_worker_does_not_inherit_the_lock_of_a_random_op(draw):
     loader = numbers(2, workers=1, generator=torch.Generator())
     done = threading.Event()

@@ -14,7 +14,10 @@ from aprefetch import Batcher, Channel, stream, to_host
 from ..helpers import PATIENCE, run_python, script
 from .gpu import DEVICE, numbered, slow_copies, work_on
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory.*deprecated:DeprecationWarning")
+pytestmark = [
+    pytest.mark.fork,
+    pytest.mark.filterwarnings("ignore:.*pin_memory.*deprecated:DeprecationWarning"),
+]
 LARGE = 2**16
 
 

@@ -1,5 +1,6 @@
 """Small training runs that record what they saw. As a script, it runs some on each rank."""
 
+import multiprocessing
 import tempfile
 import warnings
 
@@ -132,4 +133,5 @@ def on_each_rank():
 
 
 if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload([__spec__.name])  # or each worker imports Lightning
     on_each_rank()

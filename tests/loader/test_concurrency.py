@@ -71,6 +71,7 @@ def flat(batches):
 
 @workers
 @pytest.mark.parametrize("kind", [Together, Client])
+@pytest.mark.fork
 def test_the_window_spans_batches_and_keeps_the_order(kind, workers):
     loader = DataLoader(kind(60, 20), 3, num_workers=workers, concurrency=20, timeout=PATIENCE)
     assert flat(loader) == list(range(60))
@@ -113,6 +114,7 @@ def test_persistent_workers_enter_the_dataset_once_and_drop_an_old_passs_reads()
 
 @workers
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.fork
 def test_an_error_stands_in_its_batchs_place(workers, is_async):
     class Fails(Augmented):
         def __getitem__(self, index):

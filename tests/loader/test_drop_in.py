@@ -220,6 +220,7 @@ def test_with_no_workers_there_is_no_thread():
     assert all(threading.enumerate() == before for _ in DataLoader(range(4)))
 
 
+@pytest.mark.fork
 def test_out_of_order_batches_do_not_wait_for_a_slow_one():
     class Slow(Augmented):
         gate = torch.multiprocessing.Event()
@@ -274,6 +275,7 @@ def test_a_copy_has_workers_of_its_own(duplicate):
     assert (values(duplicate(loader)), values(iterator)) == ([0, 1, 2, 3], [1, 2, 3])
 
 
+@pytest.mark.fork
 def test_large_messages_both_ways_block_neither_side():
     class Texts(Augmented):
         def __getitems__(self, indices):

@@ -110,6 +110,7 @@ def test_without_retries_a_death_ends_the_pass_and_the_next_has_new_workers(pers
     assert (values(seen), values(loader)) == ([0, 1, 2], list(range(6)))
 
 
+@pytest.mark.fork
 def test_a_timeout_loses_no_batch():
     class Late(Augmented):
         gate = multiprocessing.Event()
@@ -196,6 +197,7 @@ def test_an_exception_at_any_line_of_a_wait_never_gives_wrong_batches():
                 break
 
 
+@pytest.mark.fork
 def test_a_forked_child_leaves_the_parents_pass_alone():
     loader = DataLoader(range(9), num_workers=1, persistent_workers=True)
     next(iterator := iter(loader))
@@ -216,18 +218,17 @@ def test_a_forked_child_leaves_the_parents_pass_alone():
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_no_stuck_worker_outlives_its_parent(how):
     code = """
-    import aprefetch, signal
+    import aprefetch, multiprocessing, signal
     from tests.helpers import Numbers
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for batch in aprefetch.DataLoader(Numbers(9, stuck_from=2), num_workers=2):
-        print(flush=True)
+        print(len(multiprocessing.active_children()), flush=True)
     """
     with start_python(*script(code)) as process:
-        process.stdout.readline()
-        workers = psutil.Process(process.pid).children()
+        workers = int(process.stdout.readline())
         process.send_signal(how)
         process.communicate(timeout=PATIENCE)  # which waits for the workers' ends of the pipes too
-    assert len(workers) == 2
+    assert workers == 2
 
 
 def test_neighbours_that_both_kill_are_each_blamed_once():

@@ -51,10 +51,14 @@ class Who(Augmented):
     def __init__(self, length, slow=None):
         super().__init__(length)
         self.slow, self.others = slow, multiprocessing.Semaphore(0)
+        self.slow_has_begun = multiprocessing.Event()
 
     def __getitem__(self, index):
-        if index == self.slow:  # it ends only when the next five have been made
+        if index == self.slow:  # it begins first, and ends only when the next five have been made
+            self.slow_has_begun.set()
             assert all(self.others.acquire(timeout=PATIENCE) for _ in range(5))
+        elif self.slow is not None:
+            assert self.slow_has_begun.wait(PATIENCE)
         self.others.release()
         return data.get_worker_info().id
 
@@ -91,6 +95,7 @@ def test_a_wrong_guess_is_thrown_away(numbers, on_sampler):
     assert list(read(num_workers=2, persistent_workers=True)) == list(read())
 
 
+@pytest.mark.fork
 def test_no_guess_is_made_for_a_dataset_with_set_epoch():
     class Changes(Augmented):
         epoch = torch.zeros((), dtype=torch.int64).share_memory_()

@@ -102,6 +102,7 @@ def test_a_state_loads_on_another_rank_and_does_not_grow():
     assert large < small + 50
 
 
+@pytest.mark.fork
 def test_batches_out_of_order_are_each_delivered_once():
     class Slow(Augmented):
         gate = torch.multiprocessing.Event()
