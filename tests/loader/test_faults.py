@@ -11,7 +11,6 @@ import socket
 import threading
 
 import anyio
-import psutil
 import pytest
 
 from aprefetch import DataLoader
