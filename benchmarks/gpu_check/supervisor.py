@@ -86,6 +86,7 @@ def _serve(pipe):
         os.setsid()
     # Loaders would inherit "spawn", and users run the platform's default.
     multiprocessing.set_start_method(None, force=True)
+    multiprocessing.set_forkserver_preload([__name__, "torchvision"])  # not once for each worker
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     pipe.send(True)
     with contextlib.suppress(EOFError, ConnectionError):  # the supervisor was killed
