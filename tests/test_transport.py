@@ -273,6 +273,7 @@ def test_passes_leave_memory_mappings_and_descriptors_flat(read):
 
 
 @pytest.mark.slow
+@pytest.mark.fork
 def test_without_slots_pytorch_shares_the_large_tensors(monkeypatch):
     monkeypatch.setattr(sending, "can_share", lambda _: False)
     got = list(stream(DataLoader(Filled(4), batch_size=2, num_workers=1), "cpu"))
@@ -309,7 +310,9 @@ def test_slots_leave_descriptors_for_the_dataset():
         def __len__(self): return 900
         def __getitem__(self, index):
             with open(np.__file__): return np.zeros(2**16, np.uint8)
-    print(sum(map(len, aprefetch.stream(DataLoader(Files(), 300, num_workers=1, collate_fn=list)))))
+    forked = {"num_workers": 1, "multiprocessing_context": "fork"}
+    loader = DataLoader(Files(), 300, collate_fn=list, **forked)
+    print(sum(map(len, aprefetch.stream(loader))))
     """
     assert run_python(*script(code)).strip() == "900"
 

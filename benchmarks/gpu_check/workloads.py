@@ -26,7 +26,10 @@ def require(module):
 
 
 class Repeated:
-    """Goes round a pool of samples, for as long a pass as is wanted."""
+    """Goes round a pool of samples, for as long a pass as is wanted.
+
+    The pool's tensors should be views of a few: a fork server passes at most 256 storages.
+    """
 
     def __init__(self, pool, load=None):
         self.pool, self.load, self.length = pool, load, len(pool)
@@ -131,7 +134,7 @@ class Floats(Images):
 
     def __init__(self, quick, folder):
         count, side = (4, 32) if quick else (512, 224)
-        pool = [(torch.rand(3, side, side) * 255, label) for label in range(count)]
+        pool = list(zip(torch.rand(count, 3, side, side) * 255, range(count), strict=True))
         super().__init__(quick, Repeated(pool), batch_size=256, batches=64, workers=(8, 14))
         # timm always normalises, from the 0-255 scale, so for equal work everyone does.
         mean, std = torch.tensor([MEAN, STD]) * 255
@@ -163,14 +166,9 @@ class Tokens(Workload):
     WORDS, LENGTH = 8000, 128
 
     def __init__(self, quick, folder):
-        pool = [
-            {
-                "ids": torch.randint(self.WORDS, (self.LENGTH,)),
-                "padding": torch.arange(self.LENGTH) > 64 + number % 64,
-                "label": number % 10,
-            }
-            for number in range(256)
-        ]
+        ids = torch.randint(self.WORDS, (256, self.LENGTH))
+        padding = torch.arange(self.LENGTH) > 64 + torch.arange(256)[:, None] % 64
+        pool = [{"ids": ids[n], "padding": padding[n], "label": n % 10} for n in range(256)]
         super().__init__(quick, Repeated(pool), batch_size=32, batches=300, workers=(2, 4))
 
     def model(self):
@@ -187,9 +185,10 @@ class Fields(Workload):
     NAMES = tuple(f"field {number}" for number in range(199))
 
     def __init__(self, quick, folder):
+        table = torch.rand(64, len(self.NAMES), 4)
         pool = [
-            {name: torch.rand(4) for name in self.NAMES} | {"label": number % 10}
-            for number in range(64)
+            dict(zip(self.NAMES, fields, strict=True)) | {"label": number % 10}
+            for number, fields in enumerate(table)
         ]
         super().__init__(quick, Repeated(pool), batch_size=64, batches=300, workers=(8, 14))
         # For everyone: a shared-memory file per field would swamp the copies, and can use up the
