@@ -32,7 +32,7 @@ MUTATIONS = {
         "never_gets",
     ),
     "sleeping waits": (ORDERING, "blocking=True", "blocking=False", "nothing_spins"),
-    "protecting events from forks": (ORDERING, "protect(event)", "pass", "test_forks"),
+    "protecting events from forks": (ORDERING, "protect(self)", "pass", "test_forks"),
     "protecting device memory": (ORDERING, "protect(storage :=", "(storage :=", "test_forks"),
     "protecting pinned memory": (STAGING, "protect_memory(buffers", "list(buffers", "test_forks"),
     "protecting downloads": ("_device/download.py", "protect_memory([", "list([", "test_forks"),

@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 
-import torch
+from .ordering import Event
 
 
 class DeviceClock:
@@ -12,11 +12,11 @@ class DeviceClock:
 
     def __init__(self) -> None:
         self._total = 0.0
-        self._spans: deque[tuple[torch.cuda.Event, torch.cuda.Event, float]] = deque()
+        self._spans: deque[tuple[Event, Event, float]] = deque()
         self._reading = threading.Lock()
         self._pid = os.getpid()
 
-    def add(self, start: torch.cuda.Event, end: torch.cuda.Event, on_host: float) -> None:
+    def add(self, start: Event, end: Event, on_host: float) -> None:
         self.read()
         self._spans.append((start, end, on_host))
 

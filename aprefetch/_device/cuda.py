@@ -16,7 +16,7 @@ from .._batch.self_moving import rebuild_moved
 from .._batch.tensors import copy_leaf
 from .._batch.tree import Flat
 from .mover import ForeignMover, Mover, ThreadSetup
-from .ordering import Fence, made_current, one_per_storage, record, recycle
+from .ordering import Event, Fence, made_current, one_per_storage, record, recycle
 from .pinned import Pinner
 from .staging import Staged
 
@@ -46,7 +46,7 @@ class _Moving(threading.local):
         self.memory: list[Tensor] = []  # of the batch between `move` and `seal`
         self.rebuilt = False  # its own `.to()` may have made other tensors
         # Host memory that must not be reused before each event.
-        self.borrowed: deque[tuple[torch.cuda.Event, list[Tensor]]] = deque()
+        self.borrowed: deque[tuple[Event, list[Tensor]]] = deque()
 
 
 class CudaMover(Mover):
@@ -113,10 +113,10 @@ class CudaMover(Mover):
         before = [moved[i] if t.is_cuda else t for i, t in unmoved.items()]
         return rebuild_moved(staged.flat, before, after, self.device)
 
-    def mark_copied(self) -> torch.cuda.Event:
+    def mark_copied(self) -> Event:
         return record(torch.cuda.current_stream(self.device), timed=True)
 
-    def seal(self, batch: Any, transformed: bool, copied: torch.cuda.Event | None) -> Fence:
+    def seal(self, batch: Any, transformed: bool, copied: Event | None) -> Fence:
         memory, self._moving.memory = self._moving.memory, []
         if transformed or self._moving.rebuilt:
             outputs, sealed = reachable_tensors(batch)

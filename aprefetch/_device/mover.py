@@ -16,7 +16,7 @@ from .._batch.tensors import copy_leaf
 from .._batch.tree import Flat
 from .._sync.threads import OurThread
 from .download import Download
-from .ordering import Fence, Handover
+from .ordering import Event, Fence, Handover
 
 
 class ThreadSetup(NamedTuple):
@@ -120,13 +120,11 @@ class Mover:
         """Transfer thread: return the batch on the device."""
         return staged.move(self.device) if type(staged) is Deferred else staged
 
-    def mark_copied(self) -> torch.cuda.Event | None:
+    def mark_copied(self) -> Event | None:
         """Transfer thread: mark the end of the copies, before a transform."""
         return None
 
-    def seal(
-        self, batch: Any, transformed: bool, copied: torch.cuda.Event | None
-    ) -> Fence | Handover | None:
+    def seal(self, batch: Any, transformed: bool, copied: Event | None) -> Fence | Handover | None:
         """Transfer thread: mark the end of the work on the batch that was moved last."""
         if transformed and torch.cuda.is_initialized():  # the transform may have used a GPU
             return Handover(reachable_tensors(batch)[0])

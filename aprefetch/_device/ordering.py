@@ -10,28 +10,51 @@ from torch import Tensor
 from .._batch.tensors import dense_parts
 from .forks import protect
 
-_spare: defaultdict[torch.device, deque[torch.cuda.Event]] = defaultdict(lambda: deque(maxlen=64))
+
+class Event:
+    """A CUDA event that no forked child frees.
+
+    It is a wrapper because torch 2.11 leaves weak references to its own events dangling.
+    """
+
+    __slots__ = ("_event", "__weakref__")
+
+    def __init__(self, timed: bool) -> None:
+        # Unless it is blocking, an event spins a core in synchronize().
+        self._event = torch.cuda.Event(enable_timing=timed, blocking=True)
+        protect(self)
+
+    def record(self, stream: torch.cuda.Stream) -> None:
+        self._event.record(stream)
+
+    def wait(self, stream: torch.cuda.Stream) -> None:
+        self._event.wait(stream)
+
+    def query(self) -> bool:
+        return bool(self._event.query())
+
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+    def elapsed_time(self, end: "Event") -> float:
+        return float(self._event.elapsed_time(end._event))
 
 
-def record(stream: torch.cuda.Stream, *, timed: bool = False) -> torch.cuda.Event:
+_spare: defaultdict[torch.device, deque[Event]] = defaultdict(lambda: deque(maxlen=64))
+
+
+def record(stream: torch.cuda.Stream, *, timed: bool = False) -> Event:
     try:
-        event = _new_event(timed) if timed else _spare[stream.device].pop()
+        event = Event(timed) if timed else _spare[stream.device].pop()
     except IndexError:
-        event = _new_event(timed)
+        event = Event(timed)
     event.record(stream)
     return event
 
 
-def recycle(event: torch.cuda.Event, device: torch.device) -> None:
+def recycle(event: Event, device: torch.device) -> None:
     """Take back an event that has completed, and is not timed."""
     _spare[device].append(event)
-
-
-def _new_event(timed: bool) -> torch.cuda.Event:
-    # Unless it is blocking, an event spins a core in synchronize().
-    event = torch.cuda.Event(enable_timing=timed, blocking=True)
-    protect(event)
-    return event
 
 
 def one_per_storage(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -76,7 +99,7 @@ class Fence:
     """Follows one batch on the device: copied, transformed, delivered, then done with."""
 
     def __init__(
-        self, stream: torch.cuda.Stream, tensors: list[Tensor], copied: torch.cuda.Event | None
+        self, stream: torch.cuda.Stream, tensors: list[Tensor], copied: Event | None
     ) -> None:
         """`copied` is where the copies ended, if a transform has followed them."""
         self._device = device = stream.device

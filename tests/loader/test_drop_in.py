@@ -7,6 +7,7 @@ import itertools
 import pickle
 import random
 import threading
+import traceback
 import weakref
 
 import numpy as np
@@ -116,6 +117,9 @@ def record(kind, seed, **extra):
                 break
             except Exception as error:
                 seen.append((type(error).__name__, str(error).strip().splitlines()[-1]))
+                # PyTorch's error holds its iterator in a cycle. The collector would close the
+                # queues' pipes under their feeder threads.
+                traceback.clear_frames(error.__traceback__)
             seen.append(draws())  # the step
     generator = options.get("generator")
     return seen, rng_states(), generator and generator.get_state()
@@ -140,7 +144,6 @@ def assert_identical(got, expected):
 )
 def test_random_loaders_give_pytorchs_batches_errors_and_draws(seed):
     expected = record(data.DataLoader, seed)
-    gc.collect()  # its errors leave its workers in a cycle
     assert_identical(record(DataLoader, seed), expected)
 
 
