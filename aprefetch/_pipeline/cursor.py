@@ -158,13 +158,14 @@ class Cursor:
         if self._is_out():
             return
         if not self._started:
+            # A transform may read what was just computed, as soon as its thread starts.
+            if self.pipeline.options.transform is not None:
+                for lane in self._lanes:
+                    lane.mover.catch_up()
             for lane in self._lanes:
                 lane.open()
             if not self.pipeline.start(self._pass, inline=self._inline):
                 return
-            if self.pipeline.options.transform is not None:  # it may read what was just computed
-                for lane in self._lanes:
-                    lane.mover.catch_up()
             self._started = True
         for lane in self._lanes:
             lane.release()

@@ -1,6 +1,7 @@
 """`stream` on CUDA: ordering, threads, streams and memory."""
 
 import asyncio
+import sys
 import threading
 import types
 
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 from aprefetch import stream
 
 from .. import standin
-from ..helpers import collect, numbers, refilled, run_python, script
+from ..helpers import collect, numbers, our_threads, refilled, run_python, script
 from .gpu import DEVICE, Sink, copies, numbered, slow_copies, standin_only, synchronize_all, work_on
 
 SMALL, LARGE = 256, 2**16  # elements: one is packed, and one travels alone
@@ -121,6 +122,22 @@ def test_a_transform_may_read_what_was_computed_before_the_pass():
         1,
         1,
     ]
+
+
+def test_the_copy_streams_catch_up_before_any_thread_could_run_the_transform():
+    running = []
+
+    def watch(frame, event, _):
+        if (event, frame.f_code.co_name) == ("call", "catch_up"):
+            running.append(our_threads())
+
+    before, batches = our_threads(), stream(ALL, transform=int)
+    sys.setprofile(watch)
+    try:
+        next(iter(batches))
+    finally:
+        sys.setprofile(None)
+    assert running == [before]
 
 
 def test_a_source_read_for_the_cpu_sees_the_callers_gpu():
