@@ -74,18 +74,15 @@ def race(dataset, step, worker_counts=(0, 1, 2), rounds=9):
     def at_best(run):
         loaders = [DataLoader(dataset, 32, num_workers=workers) for workers in worker_counts]
         contenders = [per_batch(run, loader, step) for loader in loaders]
-        if len(contenders) == 1:
-            return contenders[0]
-        trials = interleave({each: each for each in contenders}, 2)
-        return min(contenders, key=lambda each: min(trials[each]))
+        return min(contenders, key=lambda each: each()) if contenders[1:] else contenders[0]
 
     return interleave({name: at_best(run) for name, run in EVERYONE.items()}, rounds)
 
 
 def end_to_end():
     races = {
-        "JPEGs into a CNN": race(workloads.Jpegs(32 * 15), workloads.cnn_step()),
-        "text into a transformer": race(workloads.Sentences(32 * 30), workloads.transformer_step()),
+        "JPEGs into a CNN": race(workloads.Jpegs(32 * 20), workloads.cnn_step()),
+        "text into a transformer": race(workloads.Sentences(32 * 40), workloads.transformer_step()),
     }
     yield our_speeds("Training on the CPU", races)
 
