@@ -116,7 +116,11 @@ class Producer:
         return None if self.may_fetch() else self.audience.room
 
     def may_fetch(self) -> bool:
-        return self.is_wanted() and self.router.full_lane(self.audience.lanes) is None
+        lanes = self.audience.lanes
+        if not self.is_wanted() or self.router.full_lane(lanes) is not None:
+            return False
+        # A dropping lane always has room, and is struck off the audience only a moment later.
+        return not all(map(Lane.is_dropping, lanes))
 
     def has_work(self) -> bool:
         return self.is_done() or self.blocker() is None or self.is_untidy()

@@ -121,7 +121,8 @@ def test_pinned_memory_is_close_to_the_bytes_in_flight(snapshot):
         work_on(moved, 0.005)
     stats = batches.stats()
     assert not torch.cuda.host_memory_stats()["allocated_bytes.peak"]
-    print(stats.pinned_bytes / (stats.peak_bytes + 3 * batch.nbytes))  # some are being copied
+    being_copied = 4 * batch.nbytes  # copy_streams + 2
+    print(stats.pinned_bytes / (stats.peak_bytes + being_copied))
     """
     assert 0 < float(run_python(*script(code))) <= 1.25
 
