@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,11 +20,11 @@ STAGING, SENDER, RECEIVER = "_device/staging.py", "_transport/sender.py", "_tran
 MUTATIONS = {
     "the event wait": (ORDERING, "self.ready.wait(self._consumer)", "pass", "never_synchronises"),
     "record_stream": (ORDERING, "tensor.record_stream(self._consumer)", "pass", "reused_early"),
-    "the thread's set_device": (MOVER, "self.gpu is not None", "False", "contexts_are"),
+    "the thread's set_device": (MOVER, "self.gpu is not None", "False", "callers_gpu"),
     "the device-memory bound": (CUDA, "= copy_streams + 2", "= 10**6", "memory_is_bounded"),
     "the wait for a source's stream": (CUDA, "staged.handover.accept()", "pass", "yielded_them"),
     "holding borrowed pinned memory": (CUDA, "if staged.untracked:", "if False:", "held_until"),
-    "holding a slot": (CUDA, "if staged.untracked:", "if False:", "slot_comes_back"),
+    "holding a slot": (CUDA, "if staged.untracked:", "if False:", "slot_is_leased"),
     "hiding registered slots": (RECEIVER, "slot.is_pinned() and", "False and", "never_gets"),
     "finding hidden tensors": (
         SENDER,
@@ -34,7 +35,7 @@ MUTATIONS = {
     "sleeping waits": (ORDERING, "blocking=True", "blocking=False", "nothing_spins"),
     "protecting events from forks": (ORDERING, "protect(self)", "pass", "test_forks"),
     "protecting device memory": (ORDERING, "protect(storage :=", "(storage :=", "test_forks"),
-    "protecting pinned memory": (STAGING, "protect_memory(buffers", "list(buffers", "test_forks"),
+    "protecting pinned memory": (STAGING, "protect_memory(buffers", "list(buffers", "packed_buf"),
     "protecting downloads": ("_device/download.py", "protect_memory([", "list([", "test_forks"),
     "looking inside a result": ("_batch/reachable.py", "gc.get_referents(value)", "[]", "wrapped"),
     "ordering other devices": (ORDERING, "self._elsewhere.accept()", "pass", "another_device"),
@@ -60,8 +61,10 @@ def first_failure(file, safeguard, replacement, tests):
         path.write_text(path.read_text().replace(safeguard, replacement))
         runtime = [] if torch.cuda.is_available() else ["-m", "tests.standin"]
         command = [sys.executable, *runtime, "-m", "pytest", "-qx", "tests/cuda", "-k", tests]
-        output = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
-    failures = (line for line in output.splitlines() if re.match(r"(FAILED|ERROR) .*::", line))
+        run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if run.returncode == -signal.SIGSEGV:  # as when a copy reads a slot that has been unmapped
+        return "a segmentation fault"
+    failures = (line for line in run.stdout.splitlines() if re.match(r"(FAILED|ERROR) .*::", line))
     return next(failures, None)
 
 

@@ -10,6 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from aprefetch import Batcher, Channel, stream, to_host
+from aprefetch._batch.tree import flatten
+from aprefetch._device.cuda import make_mover
 
 from ..helpers import PATIENCE, run_python, script
 from .gpu import DEVICE, numbered, slow_copies, work_on
@@ -55,6 +57,16 @@ def test_in_mid_pass(validate, transform):
     for step, _ in enumerate(stream(pinned(), snapshot=False, transform=transform)):
         if step == 3:
             validate()
+
+
+def test_with_a_packed_buffer_in_cyclic_garbage(validate):
+    mover, batch = make_mover(DEVICE, copy_streams=1, pin=True), [torch.ones(2)]
+    cycle = [mover.stage(batch, flatten(batch), snapshot=False, shared=False)]
+    with mover.settings_restored():
+        mover.move(cycle[0])
+    cycle.append(cycle)
+    del cycle
+    validate()
 
 
 def test_after_break_behind_a_backlog(validate):

@@ -2,12 +2,17 @@
 
 import gc
 import types
+import weakref
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
 from aprefetch import fan_out, stream
+from aprefetch._batch.tree import flatten
+from aprefetch._device.cuda import make_mover
+from aprefetch._transport.receiver import Receiver, for_gpu
+from aprefetch._transport.sender import Sender
 
 from .. import standin
 from ..helpers import refilled, run_python, script, wait_until_clean
@@ -29,6 +34,18 @@ def read_all(batches, count, size=LARGE):
 def test_a_slot_comes_back_only_after_its_copy(read, pin_memory):
     slow_copies(5e7)
     assert read_all(read(Filled(60), DEVICE, pin_memory=pin_memory), 60) == list(range(60))
+
+
+def test_a_slot_is_leased_until_its_copy_has_ended():
+    mover, sender = make_mover(DEVICE, copy_streams=1, pin=True), Sender()
+    batch = Receiver(sender.pid).unpack(sender.pack([torch.ones(LARGE)]), to_gpu=True)
+    lease = weakref.ref(for_gpu[batch[0].data_ptr()])
+    with mover.settings_restored():
+        mover.move(mover.stage(batch, flatten(batch), snapshot=False, shared=False))
+    del batch
+    assert lease() is not None
+    mover.finish()
+    assert lease() is None
 
 
 @standin_only
