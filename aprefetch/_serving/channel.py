@@ -194,8 +194,7 @@ class Channel(_Receiver[T]):
             self._is_inherited = False
 
     def _take_from_caller(self, item: T) -> Item:
-        if self._is_inherited:
-            self._warn_if_inherited(stacklevel=4)
+        self._warn_if_inherited(stacklevel=4)
         if type(item) in ATOMS:
             return Item.arrived(item)
         return Item(item, Flat(item), snapshot=self._snapshot)
