@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from tests import standin
-from tests.standin.build import obstacle
+import standin
+from standin.build import obstacle
 
 from . import chart
 from .gpu_check import supervisor
@@ -37,7 +37,7 @@ def gpu():
     elif reason := obstacle():
         yield Table("On a GPU", ["Times", "Call counts"], [["not measured", reason]])
     else:
-        command = [sys.executable, "-m", "tests.standin", "-m", "benchmarks.gpu_check", "--counts"]
+        command = [sys.executable, "-m", "standin", "-m", "benchmarks.gpu_check", "--counts"]
         for workload, counts in json.loads(subprocess.check_output(command)).items():
             title = f"{workload}, on the stand-in; times on a GPU are not measured"
             yield Table(title, ["Contender", "Copies/CUDA calls a batch"], counts.items())

@@ -13,12 +13,51 @@ import psutil
 import torch
 
 import aprefetch
-from tests.helpers import numbers, script, start_python, wait_until_clean
-from tests.test_process import STUCK
 
 from .measure import Table, duration, report, run_sections, timed, timer_lateness
+from .processes import start_python
 
 PASSES, BATCHES = 2000, 1_000_000
+STUCK = """
+    import signal, threading, torch, aprefetch
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    inside = threading.Semaphore(0)
+
+    def stuck(call):
+        yield 0
+        inside.release()
+        while True:
+            call()
+
+    square = torch.ones(200, 200)
+    calls = threading.Event().wait, lambda: square @ square
+    kept = [iter(aprefetch.stream(stuck(call), "cpu")) for call in calls]
+    for iterator in kept:
+        next(iterator)
+        inside.acquire()
+"""
+
+
+class Numbers:
+    def __init__(self, length, stuck_from):
+        self.length, self.stuck_from = length, stuck_from
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        if index >= self.stuck_from:
+            threading.Event().wait()
+        return index
+
+
+def numbers(length, workers, stuck_from=None):
+    return torch.utils.data.DataLoader(Numbers(length, stuck_from or length), num_workers=workers)
+
+
+def wait_until_clean():
+    while ours := [each for each in threading.enumerate() if each.name.startswith("aprefetch")]:
+        ours[0].join()
 
 
 def usage():
@@ -105,8 +144,7 @@ async def stuck_at_exit():
     times = {}
     wait = "    print(flush=True); threading.Event().wait()"
     for name, ending in {"main returns": "    print(flush=True)", "Ctrl-C": wait}.items():
-        handler = "    import signal; signal.signal(2, signal.default_int_handler)\n"
-        with start_python(*script(handler + STUCK + ending)) as process:
+        with start_python("-c", STUCK + ending) as process:
             process.stdout.readline()
             if name == "Ctrl-C":
                 process.send_signal(signal.SIGINT)

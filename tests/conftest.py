@@ -3,6 +3,7 @@ import multiprocessing
 
 import pytest
 import torch
+import uvloop
 
 from .helpers import our_threads, wait_until_clean
 
@@ -14,13 +15,7 @@ else:
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
 
-LOOPS = {"asyncio": asyncio.new_event_loop}
-try:
-    import uvloop
-except ImportError:
-    pass
-else:
-    LOOPS["uvloop"] = uvloop.new_event_loop
+LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
 
 # With no GPU, test_on_standin.py runs these in a process of their own.
 collect_ignore = [] if torch.cuda.is_available() else ["cuda"]

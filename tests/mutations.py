@@ -11,8 +11,9 @@ from pathlib import Path
 
 import torch
 
+from standin.build import obstacle
+
 from .helpers import ROOT
-from .standin.build import obstacle
 
 ORDERING, CUDA, MOVER = "_device/ordering.py", "_device/cuda.py", "_device/mover.py"
 STAGING, SENDER, RECEIVER = "_device/staging.py", "_transport/sender.py", "_transport/receiver.py"
@@ -53,13 +54,13 @@ MUTATIONS = {
 
 def first_failure(file, safeguard, replacement, tests):
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("aprefetch", "tests"):
+        for name in ("aprefetch", "standin", "tests"):
             shutil.copytree(ROOT / name, Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
         path = Path(folder, "aprefetch", file)
         assert path.read_text().count(safeguard) == 1, safeguard
         path.write_text(path.read_text().replace(safeguard, replacement))
-        runtime = [] if torch.cuda.is_available() else ["-m", "tests.standin"]
+        runtime = [] if torch.cuda.is_available() else ["-m", "standin"]
         command = [sys.executable, *runtime, "-m", "pytest", "-qx", "tests/cuda", "-k", tests]
         run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if run.returncode == -signal.SIGSEGV:  # as when a copy reads a slot that has been unmapped

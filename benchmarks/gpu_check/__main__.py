@@ -1,6 +1,6 @@
 """Run the CUDA tests and the GPU benchmarks, with no network. Name some parts to run only those.
 
-With no GPU, --quick trains on the CPU, and `python -m tests.standin -m benchmarks.gpu_check` runs
+With no GPU, --quick trains on the CPU, and `python -m standin -m benchmarks.gpu_check` runs
 the data path, with modelled times.
 """
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tests import standin
+import standin
 
 from . import cuda_tests, supervisor
 from .counts import count_calls
@@ -38,9 +38,9 @@ def parse():
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     if arguments.counts and not standin.ACTIVE:
-        parser.error("--counts needs the stand-in: python -m tests.standin -m benchmarks.gpu_check")
+        parser.error("--counts needs the stand-in: python -m standin -m benchmarks.gpu_check")
     if not (torch.cuda.is_available() or arguments.quick):
-        parser.error("no GPU here; use --quick, or python -m tests.standin -m benchmarks.gpu_check")
+        parser.error("no GPU here; use --quick, or python -m standin -m benchmarks.gpu_check")
     return arguments
 
 

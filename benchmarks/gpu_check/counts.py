@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import aprefetch
-from tests import standin
+import standin
 
 from .contenders import CONTENDERS, LIMIT, adopted, streamed
 from .workloads import MEAN, STD, LeftOut

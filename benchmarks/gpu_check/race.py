@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import aprefetch
-from tests import standin
+import standin
 
 from .contenders import LIMIT
 from .workloads import WORKLOADS

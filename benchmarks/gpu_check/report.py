@@ -7,7 +7,7 @@ import platform
 
 import torch
 
-from tests import standin
+import standin
 
 from ..measure import duration, ratio
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from .. import standin
+import standin
+
 from ..helpers import wait_until_clean
 from .gpu import DEVICE, full_speed, synchronize_all
 

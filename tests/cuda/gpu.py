@@ -5,10 +5,9 @@ import functools
 import pytest
 import torch
 
+import standin
 from aprefetch._device import cuda
 from aprefetch._device.cuda import _copy_stream
-
-from .. import standin
 
 ALL_DEVICES = [torch.device("cuda", i % max(torch.cuda.device_count(), 1)) for i in range(4)]
 DEVICE = ALL_DEVICES[1]  # not GPU 0 where there is a choice, since every new thread starts there

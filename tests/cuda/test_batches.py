@@ -7,11 +7,11 @@ import itertools
 import pytest
 import torch
 
+import standin
 from aprefetch import stream, to_host
 from aprefetch._batch.tensors import dense_parts, is_dense, is_plain
 from aprefetch._batch.tree import flatten
 
-from .. import standin
 from ..batches import EVERY_KIND, Sentence, assert_same, random_batches
 from ..helpers import Counted
 from ..libraries import LIBRARIES

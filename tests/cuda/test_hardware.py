@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import standin
 from aprefetch import Normalize, run, stream, to_host
 
-from .. import standin
 from ..helpers import PATIENCE, Gated, run_python, script
 from .gpu import DEVICE, Sink, numbered, slow_copies, work_on
 

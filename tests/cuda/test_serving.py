@@ -5,9 +5,9 @@ import asyncio
 import pytest
 import torch
 
+import standin
 from aprefetch import Batcher, Channel, stream
 
-from .. import standin
 from ..batches import assert_same
 from .gpu import DEVICE, Sink, copies, numbered, slow_copies, standin_only, work_on
 

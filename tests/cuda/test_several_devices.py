@@ -6,9 +6,9 @@ import threading
 import pytest
 import torch
 
+import standin
 from aprefetch import fan_out, synchronize, to_host
 
-from .. import standin
 from ..batches import assert_same
 from ..helpers import refilled
 from .gpu import ALL_DEVICES, DEVICE, Sink, copies, numbered, slow_copies, standin_only, work_on

@@ -8,13 +8,13 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+import standin
 from aprefetch import fan_out, stream
 from aprefetch._batch.tree import flatten
 from aprefetch._device.cuda import make_mover
 from aprefetch._transport.receiver import Receiver, for_gpu
 from aprefetch._transport.sender import Sender
 
-from .. import standin
 from ..helpers import refilled, run_python, script, wait_until_clean
 from ..readers import LARGE, Filled, our_loader, through_stream
 from .gpu import ALL_DEVICES, DEVICE, Sink, copies, slow_copies, standin_only, synchronize_all

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from .. import standin
+import standin
+
 from ..helpers import run_python
 from .gpu import DEVICE, standin_only, synchronize_all
 
@@ -50,7 +51,7 @@ def test_a_forked_child_cannot_call_cuda():
 
 def test_it_can_show_one_gpu():
     code = "import torch; print(torch.cuda.device_count())"
-    assert run_python("-m", "tests.standin", "--one-gpu", "-c", code) == "1\n"
+    assert run_python("-m", "standin", "--one-gpu", "-c", code) == "1\n"
 
 
 @pytest.mark.parametrize("cause", ["told to", "same range", "starts inside", "runs into it"])

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import standin
 from aprefetch import stream
 
-from .. import standin
 from ..helpers import collect, numbers, our_threads, refilled, run_python, script
 from .gpu import DEVICE, Sink, copies, numbered, slow_copies, standin_only, synchronize_all, work_on
 
@@ -262,7 +262,7 @@ def test_the_source_and_the_transform_see_the_default_device(device):
 def test_contexts_are_made_only_on_the_devices_named():
     code = """
     import asyncio, torch, aprefetch
-    from tests import standin
+    import standin
     from tests.helpers import arange, collect, numbers
 
     async def main():

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.utils.dlpack import to_dlpack
 
+import standin
 from aprefetch import Normalize, stream
 
-from .. import standin
 from ..helpers import PATIENCE
 from .gpu import (
     ALL_DEVICES,
