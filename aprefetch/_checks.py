@@ -3,17 +3,25 @@
 import inspect
 import math
 import numbers
+import sys
 from collections.abc import Collection
 from typing import Any
 
 
-def whole_number(name: str, value: Any, minimum: int) -> int:
-    message = f"{name} must be a whole number of at least {minimum}, not {value!r}"
+def whole_number(name: str, value: Any, minimum: int, maximum: float = math.inf) -> int:
+    bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+    message = f"{name} must be a whole number {bounds}, not {value!r:.60}"
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(message)
-    if int(value) < minimum:
+    if not minimum <= int(value) <= maximum:
         raise ValueError(message)
     return int(value)
+
+
+def whole_number_or_none(
+    name: str, value: Any, minimum: int, maximum: float = math.inf
+) -> int | None:
+    return None if value is None else whole_number(name, value, minimum, maximum)
 
 
 def seconds(name: str, value: Any, *, zero_ok: bool) -> float:
@@ -21,7 +29,7 @@ def seconds(name: str, value: Any, *, zero_ok: bool) -> float:
     message = f"{name} must be a finite number of seconds, {least}, not {value!r}"
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(message)
-    if not 0 <= float(value) < math.inf or (value == 0 and not zero_ok):
+    if value < 0 or not value <= sys.float_info.max or (value == 0 and not zero_ok):
         raise ValueError(message)
     return float(value)
 
@@ -36,8 +44,8 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def sync_function(name: str, value: Any, *, optional: bool = True) -> None:
-    if value is None and optional:
+def sync_function(name: str, value: Any) -> None:
+    if value is None:
         return
     if not callable(value):
         raise TypeError(f"{name} must be a function or other callable, not {value!r}")

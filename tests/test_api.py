@@ -3,13 +3,16 @@
 import ast
 import graphlib
 import inspect
+import itertools
 import re
 import shutil
 import subprocess
+from collections import Counter
 
 import pytest
 
 import aprefetch
+from aprefetch._pipeline.options import KEYWORDS, StreamKeywords
 
 from .helpers import ROOT, run_python
 
@@ -27,7 +30,8 @@ wait_median wait_p99 starved fetch staging copy transform step bottleneck advice
 API = {
     "stream": "(source, device=None, *, depth=8, max_bytes=536870912, copy_streams=2, "
     "transform=None, keep_on_host=(), snapshot=None, pin=True, timeout=None, checkpoint=False, "
-    "pack=True, restart=None, after_error='stop', own_loop=False)",
+    "pack=True, restart=None, after_error='continue', own_loop=False, force_overlap=False, "
+    "sharded=False)",
     "fan_out": "(source, devices, *, mode='round_robin', drop_last=False, **options)",
     "adopt": "(loader, **options)",
     "to_host": "(batch)",
@@ -69,6 +73,7 @@ API = {
         "close": "(self)",
         "bad_samples": None,
         "worker_init_fn": None,
+        "force_overlap": None,
     },
     "Stalled": {},
     "Overloaded": {},
@@ -171,8 +176,44 @@ def test_the_changelog_starts_with_this_version():
 
 def test_private_modules_of_torch_are_used_in_one_place():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]")
-    users = [f.name for f in (ROOT / "aprefetch").rglob("*.py") if private.search(f.read_text())]
-    assert users == ["_torch_private.py"]
+    users = {f.parent.name for f in PACKAGE.rglob("*.py") if private.search(f.read_text())}
+    assert users == {"_torch_private"}
+
+
+# Of the standard library: a named tuple's public methods, and what has no public form.
+BORROWED = {"_replace", "_asdict", "_fields", "_getframe", "_get_running_loop", "_exit"}
+BORROWED |= {"_at_fork_reinit", "_log_destroy_pending"}
+BORROWED |= {"_pthread_cleanup_push", "_pthread_cleanup_pop"}
+
+
+def test_no_module_uses_a_private_attribute_of_another():
+    trespasses = []
+    for module, tree in MODULES.items():
+        if module[0] == "_torch_private" or "frameworks" in module[0] + module[-1]:
+            continue
+        nodes = list(ast.walk(tree))
+        uses = [n for n in nodes if isinstance(n, ast.Attribute) and re.match("_[^_]", n.attr)]
+        own = {n.attr for n in uses if ast.unparse(n.value) in ("self", "super()")}
+        own |= {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
+        own |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        trespasses += [(module, n.attr) for n in uses if n.attr not in own | BORROWED]
+    assert not trespasses
+
+
+def test_one_name_means_one_class():
+    nodes = (node for tree in MODULES.values() for node in ast.walk(tree))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]
+
+
+def test_the_tests_and_the_benchmarks_do_not_import_each_other():
+    for folder, other in itertools.permutations(["tests", "benchmarks"]):
+        for file in (ROOT / folder).rglob("*.py"):
+            assert not re.search(rf"^\s*(from|import) {other}\b", file.read_text(), re.M), file
+
+
+def test_type_checkers_know_every_option():
+    assert {"transform", *StreamKeywords.__annotations__} == KEYWORDS.keys()
 
 
 TYPED_PROGRAM = """

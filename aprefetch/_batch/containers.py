@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 from collections import UserList, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._torch_private import pytree_parts
+from .._torch_private.tensors import pytree_parts
 
 Make = Callable[[list[Any]], Any]
+_REACH = 6
 _NEVER_OPENED = (type, ModuleType, torch.nn.Module, torch.Size, np.ndarray)
 
 
@@ -100,15 +101,22 @@ def _attributes(value: Any) -> dict[str, Any]:
     return state
 
 
-def _holds_tensor(value: Any, reach: int = 5) -> bool:
+def _holds_tensor(value: Any) -> bool:
     """Look only so far: an object's links may lead to a whole dataset, which must not be copied."""
-    if isinstance(value, torch.Tensor):
-        return True
-    if not reach or isinstance(value, _NEVER_OPENED):
-        return False
-    if not isinstance(value, list | tuple):
-        value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
-    return any(_holds_tensor(item, reach - 1) for item in value)
+    level = [value]
+    for _ in range(_REACH):
+        if any(isinstance(each, torch.Tensor) for each in level):
+            return True
+        level = list({id(item): item for each in level for item in _items(each)}.values())
+    return False
+
+
+def _items(value: Any) -> Iterable[Any]:
+    if isinstance(value, _NEVER_OPENED):
+        return ()
+    if isinstance(value, list | tuple):
+        return value
+    return (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
 
 
 def _like_tuple(model: tuple[Any, ...], children: list[Any]) -> Any:

@@ -4,7 +4,12 @@
 references that the garbage collector sees: attributes, closures, partials, sets, generators.
 """
 
+import array
+import asyncio
 import gc
+import logging
+import sys
+import threading
 from collections.abc import Iterable
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -13,13 +18,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .tensors import is_numeric
+from .tensors import count_bytes, is_numeric
 
 ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None)})
 _NOT_DATA = (type, ModuleType, CodeType, FrameType)  # through these, everything is reachable
+# A batch that links to one of these does not own what lies behind it.
+SHARED = (
+    *(torch.nn.Module, torch.utils.data.Dataset, torch.utils.data.DataLoader),
+    *(logging.Logger, threading.Thread, asyncio.AbstractEventLoop, asyncio.Future),
+)
 
 
-def reachable(root: Any, *, but: type | tuple[()] = ()) -> Iterable[Any]:
+def reachable(root: Any, *, but: type | tuple[type, ...] = ()) -> Iterable[Any]:
     """Return the objects, other than atoms, that `root` holds, not looking inside any `but`."""
     seen: dict[int, Any] = {}  # the values keep their ids from being used again
     pending = [root]
@@ -60,6 +70,27 @@ def reachable_tensors(root: Any, *, arrays: bool = False) -> tuple[list[Tensor],
         elif _is_sealed(cls):
             sealed = cls
     return tensors, sealed
+
+
+def bytes_held(root: Any) -> int:
+    """Count the tensors, arrays, bytes and strings in an object."""
+    total = 0
+    for value in reachable(root, but=SHARED):
+        if isinstance(value, Tensor):
+            total += count_bytes([value])
+        elif isinstance(value, bytes | str | bytearray | array.array):
+            total += sys.getsizeof(value)
+        elif hasattr(type(value), "nbytes") and type(nbytes := value.nbytes) is int:
+            total += nbytes
+        if isinstance(value, np.ndarray) and value.dtype.hasobject:
+            total += text_bytes(value.ravel())
+        elif not isinstance(value, (*SHARED, Tensor, FunctionType)):
+            total += text_bytes(gc.get_referents(value))
+    return total
+
+
+def text_bytes(values: Iterable[Any]) -> int:
+    return sum(len(value) for value in values if type(value) is str or type(value) is bytes)
 
 
 def _is_sealed(cls: type) -> bool:

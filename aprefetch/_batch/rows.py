@@ -1,4 +1,4 @@
-"""Cut a batch into rows: in ranges for several devices. `replies.py` cuts them one by one."""
+"""Cut a batch into rows."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,33 +9,6 @@ from torch import Tensor
 
 from .tensors import dress_like, undress
 from .tree import Flat, Node, Opaque, Spec, build
-
-
-def count_rows(flat: Flat) -> int:
-    for tensor in flat.leaves:
-        if tensor.dim():
-            return int(tensor.size(0))
-    raise ValueError("the batch cannot be split: it has no tensor with a dimension to cut")
-
-
-def split(flat: Flat, parts: int) -> list[Any]:
-    """Cut a batch as `tensor_split` cuts a tensor. The parts are views of it."""
-    rows = count_rows(flat)
-    size, longer = divmod(rows, parts)
-    edges = [part * size + min(part, longer) for part in range(parts + 1)]
-    ranges = [slice(edges[part], edges[part + 1]) for part in range(parts)]
-
-    def cut_tensor(tensor: Tensor) -> list[Any]:
-        return [rows_of(tensor, picked) if tensor.dim() else tensor for picked in ranges]
-
-    def cut_sequence(node: Node, path: str) -> list[Any] | None:
-        if path == "batch" or len(node.children) != rows or not is_flat_sequence(node):
-            return None
-        values = [build(child, ()) for child in node.children]
-        return [node.build(values[picked]) for picked in ranges]
-
-    cutter = Cutter(flat, rows, ranges, cut_tensor, cut_sequence)
-    return cutter.cut(flat.spec, "batch", f"the batch's first tensor has {rows}")
 
 
 class Cutter:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._torch_private import coo_parts
+from .._torch_private.tensors import coo_parts
 
 SMALL = 64 * 2**10  # tensors under this many bytes are packed together
 
@@ -41,7 +41,27 @@ def as_tensor(leaf: Any) -> Tensor:
         and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
     ):
         array = np.array(array, dtype=native, order="K")
-    return torch.from_numpy(array.view(native))
+    return tensor_over(array.view(native))
+
+
+def tensor_over(array: np.ndarray[Any, Any]) -> Tensor:
+    """Return a tensor over an array, whose memory lasts as long as the tensor's storage.
+
+    Sending a tensor to another process swaps its storage's memory, under any NumPy view of it.
+    """
+    tensor = torch.from_numpy(array)
+    vars(tensor.untyped_storage())["_aprefetch_owner"] = array
+    return tensor
+
+
+def lasting_empty_like(tensor: Tensor) -> Tensor:
+    """Do as `empty_like`, in such memory."""
+    memory = torch.empty(
+        tensor.nbytes, dtype=torch.uint8, device="cpu"
+    )  # aligned, as NumPy's is not
+    stride = torch.empty_like(tensor, device="meta").stride()
+    storage = tensor_over(memory.numpy()).untyped_storage()
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, tensor.shape, stride)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -137,6 +157,10 @@ def copy_leaf(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         return np.array(leaf, order="K")
     bare = undress(leaf)
-    is_large = bare.is_cpu and is_plain(bare) and bare.nbytes >= SMALL
-    copied = host_copy(bare) if is_large else bare.clone()
+    if not (bare.is_cpu and is_plain(bare)):
+        copied = bare.clone()
+    elif bare.is_shared():  # sending that on swaps nothing, so views of it stay valid
+        copied = host_copy(bare, lasting_empty_like)
+    else:
+        copied = host_copy(bare) if bare.nbytes >= SMALL else bare.clone()
     return copied if bare is leaf else dress_like(leaf)(copied)

@@ -12,10 +12,13 @@ import numpy as np
 from torch import Tensor, strided
 
 from .containers import Make, independent, moves_itself, open_container
-from .reachable import ATOMS, reachable_tensors
+from .reachable import ATOMS, bytes_held, reachable_tensors, text_bytes
 from .tensors import as_tensor, count_bytes, is_numeric
 
 MAX_DEPTH = 64
+MAX_REPEATS = 2**16  # parts that are walked again, since their container stands in several places
+_TEXT = {str, bytes}
+_SCALARS_PER_PART = 256  # as many take about as long
 
 
 class Opaque:
@@ -89,15 +92,28 @@ class Flat:
     has_arrays = False
     has_self_movers = False  # some container has its own `.to()`
     has_objects = False  # anything but tensors, arrays, scalars and plain containers
+    _text = 0  # the length of its strings and bytes
+    _repeats = 0
     _prying: tuple[int, ...] | None = None  # ids of the open objects, while prying
 
     def __init__(self, batch: Any) -> None:
         self.leaves: list[Any] = []  # tensors and numeric arrays
         self._index_of: dict[int, int] = {}
+        self._seen: dict[int, Any] = {}  # containers, which must keep their ids during the walk
         try:
             self.spec = self._visit(batch, 0)
         except _TooDeep as error:
             raise ValueError(_explain(error.trail[::-1])) from None
+        del self._seen
+
+    def count_bytes(self) -> int:
+        total = self._text
+        for leaf in self.leaves:
+            is_simple = type(leaf) is np.ndarray or getattr(leaf, "layout", strided) is strided
+            total += leaf.nbytes if is_simple else count_bytes([leaf])
+        if self.has_objects:
+            total += bytes_held(list(opaque_values(self.spec)))
+        return total
 
     def rebuild(self, leaves: Sequence[Any], move: Callable[[Node], Any] | None = None) -> Any:
         """Return a batch like the original around `leaves`. `move` builds the self-movers."""
@@ -116,12 +132,20 @@ class Flat:
         if cls is Tensor:
             pass
         elif cls is list or cls is tuple:
-            if len(value) > 8 and type(value[0]) in ATOMS and ATOMS.issuperset(map(type, value)):
+            if (
+                len(value) > 8
+                and type(value[0]) in ATOMS
+                and (kinds := set(map(type, value))) <= ATOMS
+            ):
+                self._count_repeats(value, len(value) // _SCALARS_PER_PART + 1)
+                self._text += text_bytes(value) if kinds & _TEXT else 0
                 return _Scalars(value)
             return self._fill(Node(cls, None, []), value, value, depth)
         elif cls is dict:
             return self._fill(Node(dict, list(value), []), value, value.values(), depth)
         elif cls in ATOMS:
+            if cls in _TEXT:
+                self._text += len(value)
             return Opaque(value)
         elif isinstance(value, np.ndarray) and is_numeric(value):
             self.has_arrays = True
@@ -137,6 +161,8 @@ class Flat:
         try:
             if depth == MAX_DEPTH:
                 raise _TooDeep
+            if depth:
+                self._count_repeats(container, len(children))
             leaves, index_of, specs = self.leaves, self._index_of, node.children
             for child in children:
                 if type(child) is Tensor and id(child) not in index_of:  # most are; spare a call
@@ -149,6 +175,16 @@ class Flat:
             error.trail.append((id(container), node.step(len(node.children)) if children else ""))
             raise
         return node
+
+    def _count_repeats(self, container: Any, parts: int) -> None:
+        if id(container) in self._seen:
+            self._repeats += parts
+            if self._repeats > MAX_REPEATS:
+                raise ValueError(
+                    f"the batch holds the same containers in so many places that more than "
+                    f"{MAX_REPEATS} parts repeat; give each place a tensor instead"
+                )
+        self._seen[id(container)] = container
 
     def _visit_object(self, value: Any, depth: int) -> Spec:
         outer, self.has_objects = self._prying, True
@@ -180,27 +216,21 @@ def flatten(batch: Any) -> Flat:
     return flat
 
 
-def bytes_if_simple(batch: Any) -> int | None:
-    """Size a CPU tensor, or a flat list, tuple or dict of them, without taking it apart."""
+def size_of(batch: Any) -> int:
+    """Count a batch's bytes, as far as it can be walked. Nothing is converted or copied."""
     cls = type(batch)
     parts = batch if cls is tuple or cls is list else batch.values() if cls is dict else (batch,)
     sizes = {}
-    for part in parts:
-        if type(part) is not Tensor or not part.is_cpu or part.layout is not strided:
-            return None
+    for part in parts:  # the usual batch needs no walk
+        if type(part) is not Tensor or part.layout is not strided:
+            break
         sizes[id(part)] = part.nbytes
-    return sum(sizes.values())
-
-
-def size_of(batch: Any) -> int:
-    """Count a batch's bytes, as far as it can be walked. Nothing is converted or copied."""
-    if (nbytes := bytes_if_simple(batch)) is not None:
-        return nbytes
+    else:
+        return sum(sizes.values())
     try:
-        leaves = Flat(batch).leaves
+        return Flat(batch).count_bytes()
     except ValueError:
         return 0
-    return sum(count_bytes([x]) if isinstance(x, Tensor) else x.nbytes for x in leaves)
 
 
 def build(spec: Spec, leaves: Sequence[Any], move: Callable[[Node], Any] | None = None) -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import threading
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -122,12 +121,10 @@ class CudaMover(Mover):
             outputs, sealed = reachable_tensors(batch)
             memory = one_per_storage(outputs if sealed is None else outputs + memory)
             if sealed is not None and transformed:
-                warnings.warn(
+                raise TypeError(
                     f"the transform's result holds a {sealed.__name__}, which hides any CUDA "
                     "tensor inside, so its memory could be reused while your step reads it; "
-                    "build that object in your loop instead",
-                    RuntimeWarning,
-                    stacklevel=1,
+                    "build that object in your loop instead"
                 )
         return Fence(torch.cuda.current_stream(self.device), memory, copied)
 

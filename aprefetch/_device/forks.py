@@ -10,13 +10,14 @@ every protected object for ever.
 """
 
 import ctypes
-import os
 import threading
 from collections.abc import Iterable
 from typing import Any
 from weakref import ref
 
 from torch import Tensor
+
+from .._sync import process
 
 _protected: set[ref[Any]] = set()  # not a WeakSet, which cannot be read while another thread adds
 _held_for_fork: dict[int, list[Any]] = {}  # by forking thread
@@ -46,5 +47,6 @@ def _hold_for_ever() -> None:
     _held_for_fork.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_hold, after_in_parent=_let_go, after_in_child=_hold_for_ever)
+process.before_forks.append(_hold)
+process.after_forks.append(_let_go)
+process.child_resets.insert(0, _hold_for_ever)  # before the others let go of anything

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from .._torch_private import default_device, default_device_set
+from .._torch_private.tensors import default_device, default_device_set
 from .mover import Mover, ThreadSetup
 
 _AUTOCAST_DEVICES = [k for k in ("cpu", "cuda", "mps", "xpu") if torch.amp.is_autocast_available(k)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import warnings
 from collections import deque
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -36,27 +35,19 @@ class Deferred:
     """A batch that is moved, and transformed, on the consumer's thread as it is delivered."""
 
     def __init__(self, flat: Flat, copy: bool) -> None:
-        self._flat = flat.detached() if copy else flat
-        self._uncopied = copy and isinstance(threading.current_thread(), OurThread)
-        self._leaves = [
-            copy_leaf(leaf) if copy and not (self._uncopied and leaf.is_mps) else leaf
-            for leaf in flat.leaves
-        ]
-        if self._uncopied and any(leaf.is_mps for leaf in flat.leaves):
-            warnings.warn(
+        on_mps = any(leaf.is_mps for leaf in flat.leaves)
+        if copy and on_mps and isinstance(threading.current_thread(), OurThread):
+            raise TypeError(
                 "the source yields MPS tensors, and MPS is not safe to use from the thread that "
-                "reads ahead, so they are copied only on delivery; yield CPU tensors, or pass "
-                "depth=0, or snapshot=False if the source never writes to MPS",
-                RuntimeWarning,
-                stacklevel=1,
+                "reads ahead; yield CPU tensors, or pass depth=0, or snapshot=False if the source "
+                "never uses MPS itself"
             )
+        self._flat = flat.detached() if copy else flat
+        self._leaves = [copy_leaf(leaf) if copy else leaf for leaf in flat.leaves]
 
     def move(self, device: torch.device) -> Any:
         flat = self._flat
-        moved = [
-            leaf if index in flat.on_host else leaf.to(device, copy=self._uncopied and leaf.is_mps)
-            for index, leaf in enumerate(self._leaves)
-        ]
+        moved = [x if i in flat.on_host else x.to(device) for i, x in enumerate(self._leaves)]
         return rebuild_moved(flat, self._leaves, moved, device)
 
 

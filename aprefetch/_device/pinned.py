@@ -16,24 +16,24 @@ from torch import Tensor
 from .._batch.tensors import SMALL
 from .._sync import process
 from .._sync.threads import Jobs
-from .._transport.pool import Pool
+from .._transport.pool import SlotPool
 from .._transport.receiver import for_gpu
 from .._transport.slots import Slot, can_map, storage_over, tensor_on
 
 _PORTABLE = 1  # the flag that pins for every GPU
 
 
-class _State:
+class _Pinned:
     """What this process has pinned."""
 
     def __init__(self) -> None:
         self.sizes: dict[int, int] = {}  # by address
         self.lock = threading.Lock()
-        self.staging = Pool(Slot)
+        self.staging = SlotPool(Slot)
         self.jobs = Jobs()
 
 
-_state = _State()
+_state = _Pinned()
 process.child_resets.append(_state.__init__)  # type: ignore[misc]
 
 

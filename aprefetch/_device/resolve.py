@@ -7,6 +7,7 @@ import torch
 
 DeviceLike: TypeAlias = str | int | torch.device | None
 CPU = torch.device("cpu")
+_MOST_DEVICES = 256
 
 
 def check_device(device: DeviceLike, name: str = "device") -> torch.device | None:
@@ -57,6 +58,10 @@ def resolve_devices(devices: Sequence[DeviceLike] | str) -> list[torch.device]:
     hint = "use a list such as ['cuda:0', 'cuda:1'], or 'all'"
     if isinstance(devices, str) or not isinstance(devices, Sequence):
         raise TypeError(f"devices={devices!r} is not a list of devices; {hint}")
+    if len(devices) > _MOST_DEVICES:
+        raise ValueError(
+            f"devices has {len(devices)} entries, and a fan takes at most {_MOST_DEVICES}"
+        )
     if not devices:
         raise ValueError(f"devices is empty; {hint}")
     return [resolve_device(device, f"devices[{i}]") for i, device in enumerate(devices)]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch.utils import data
 
 from .._sources.traits import is_from_accelerate, is_iterable
-from .._torch_private import ITERATION_METHODS
+from .._torch_private.loaders import ITERATION_METHODS
 from .loader import DataLoader
 
 _Loader = TypeVar("_Loader", bound=DataLoader[Any])

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import inspect
-import warnings
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from .._errors import deliverable
 from .._sources.traits import inner_datasets
 from .._sync import process
 from .._sync.loop import PrivateLoop
+from .._sync.overlap import Trust
 from .._sync.waiting import call_on_loop
 from .reads import Read, Reads, pauses
 
@@ -35,9 +35,10 @@ class AsyncReads(Reads):
         dataset: Any,
         concurrency: int,
         retries: int,
+        trust: Trust | None,
         at_exit: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        super().__init__(dataset, concurrency, retries)
+        super().__init__(dataset, concurrency, retries, trust)
         self._at_exit = at_exit
         self._private = PrivateLoop()
         self._pending: asyncio.Queue[Read] = asyncio.Queue()
@@ -55,6 +56,9 @@ class AsyncReads(Reads):
     def call_off(self, reads: list[Read]) -> None:
         super().call_off(reads)
         call_on_loop(self._private.loop, self._cancel_reads)
+
+    def is_stopped(self) -> bool:
+        return self._stopped
 
     def stop(self) -> None:
         if not self._stopped:
@@ -78,7 +82,7 @@ class AsyncReads(Reads):
 
     def _run(self) -> None:
         try:
-            with self._modes.applied(), contextlib.suppress(asyncio.CancelledError):
+            with self._set_up_thread(), contextlib.suppress(asyncio.CancelledError):
                 self._private.run(self._serve_all())
         finally:
             self._private.close()
@@ -128,15 +132,13 @@ class AsyncReads(Reads):
 
     @contextlib.contextmanager
     def _claim(self, part: Any) -> Iterator[None]:
-        """Warn if another loop is inside this dataset, whose client it would replace."""
+        """Refuse if another loop is inside this dataset, whose client it would replace."""
         other = _entered.setdefault(id(part), self)
-        if other is not self and not other._stopped:
-            warnings.warn(
+        if other is not self and not other.is_stopped():
+            raise RuntimeError(
                 f"two loaders have entered one {type(part).__name__} at once, each on its own "
-                "event loop, so they may share or close each other's client; give each loader its "
-                "own dataset object, or use workers",
-                RuntimeWarning,
-                stacklevel=1,
+                "event loop, so they would share or close each other's client; give each loader "
+                "its own dataset object, or use workers"
             )
         try:
             yield

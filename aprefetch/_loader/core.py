@@ -14,9 +14,10 @@ from weakref import WeakSet
 import torch
 
 from .._observe.meter import Meter
-from .._sources.ours import Loads, Reading
+from .._sources.source import Source
 from .._sync.threads import Jobs
 from .._sync.waiting import on_a_loop
+from .adapter import CoreSource, Purpose
 from .history import History
 from .opening import Opening
 from .passes import HostIterator, LoaderPass
@@ -24,7 +25,7 @@ from .pool import Pool
 from .settings import Settings
 
 
-class Core(Loads):
+class Core:
     """The history and the persistent workers. It is also the source of the loader's pipelines."""
 
     settings: Settings  # as they were when the user last asked for anything
@@ -37,7 +38,7 @@ class Core(Loads):
         self._passes: WeakSet[LoaderPass] = WeakSet()
 
     def __iter__(self) -> HostIterator:
-        return self.open(Reading())
+        return self.open(Purpose())
 
     def set_epoch(self, epoch: int) -> None:
         self.history.set_epoch(epoch)
@@ -45,7 +46,7 @@ class Core(Loads):
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
 
-    def open(self, how: Reading, meter: Meter | None = None) -> HostIterator:
+    def open(self, how: Purpose, meter: Meter | None = None) -> HostIterator:
         settings, history = self.settings, self.history
         _check(settings)
         if settings.persistent:
@@ -71,14 +72,8 @@ class Core(Loads):
         self._end_passes(None)
         self._stop_workers()
 
-    def _open(self, how: Reading) -> Any:
-        return self.open(how)
-
-    def _is_fresh(self) -> bool:
-        return self.settings.num_workers > 0 or self.settings.recipe.stacks
-
-    def _finish_epoch(self) -> None:
-        self.history.finish_epoch()
+    def __aprefetch_source__(self) -> Source:
+        return CoreSource(self, lambda _: self, lambda _, how: self.open(how), fresh=True)
 
     def _end_passes(self, why: Exception | None) -> None:
         for running in list(self._passes):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._sync.overlap import Trust
 from . import rngs
 from .settings import Settings
 from .state import Position, own_generators
@@ -24,7 +25,12 @@ class History:
         self.lasting_seed: int | None = None  # of the persistent workers, which draw no other
         self.global_rng: Any = None  # stands in for torch's, after a load that did not restore it
         self.bad_samples: list[tuple[Any, BaseException]] = []  # of the last pass
+        self.trust: Trust | None = None  # of its concurrent reads in this process
         self.cpu = self.wall = 0.0  # spent making its batches
+
+    def held_back(self) -> list[str]:
+        reason = self.trust and self.trust.explain()
+        return [reason] if reason else []
 
     def set_epoch(self, epoch: int) -> None:
         resume, self.asked_for, self.epoch_was_set = self.resume, epoch, True

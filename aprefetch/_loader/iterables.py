@@ -9,6 +9,8 @@ from typing import Any
 
 from .._sources.frameworks import forget_loaded_state
 from .._sources.reader import END, Interrupted
+from .._sync import stopping
+from .._sync.overlap import Trust
 from .._transport.collate import collate_into
 from .._transport.sender import Sender
 from .async_reads import AsyncReads
@@ -28,7 +30,10 @@ class IterableFetcher:
 
     reads: Reads | None = None
 
-    def __init__(self, recipe: Recipe, sender: Sender | None, start: Progress) -> None:
+    def __init__(
+        self, recipe: Recipe, sender: Sender | None, start: Progress, trust: Trust | None
+    ) -> None:
+        self._trust = trust
         self._recipe, self._sender = recipe, sender
         self._size = (recipe.batch_size or 1) if recipe.batched else 1
         self._batches, self._ended = start.batches, start.ended
@@ -96,6 +101,7 @@ class IterableFetcher:
         samples: list[Any] = []
         while len(samples) < self._size and (sample := next(self._iterator, END)) is not END:
             samples.append(sample)
+            stopping.check()
         if self._must_reopen(samples, iter):
             return self._take()
         self._state = self._save()
@@ -127,10 +133,15 @@ class AsyncIterableFetcher(IterableFetcher):
             self.reads.close()
 
     def _open(self) -> None:
-        self.reads = AsyncReads(self._recipe.dataset, 1, retries=0, at_exit=self._close_iterator)
+        self.reads = AsyncReads(
+            self._recipe.dataset, 1, 0, self._trust, at_exit=self._close_iterator
+        )
         self._ran_out = False
         self._asked: deque[Read] = deque()
-        for _ in range(_AHEAD):
+        self._ask_ahead()
+
+    def _ask_ahead(self) -> None:
+        while self.reads and self.reads.may_run_ahead() and len(self._asked) < _AHEAD:
             self._ask()
 
     def _ask(self) -> None:
@@ -138,11 +149,18 @@ class AsyncIterableFetcher(IterableFetcher):
         self._asked.append(read := Read(self._take_async, None))
         self.reads.start([read])
 
+    def _start_first(self) -> None:
+        if self.reads is not None and not self._asked[0].started:
+            self.reads.start([self._asked[0]])
+
     def _take(self) -> list[Any]:
         assert self.reads is not None
-        self.reads.wait(self._asked[0])
+        if not self._asked:
+            self._asked.append(Read(self._take_async, None))
+        with self.reads.consumer_waiting():
+            self.reads.complete([self._asked[0]], self._start_first, 0)
         read = self._asked.popleft()
-        self._ask()
+        self._ask_ahead()
         if read.error is not None:
             self._ended = self._iterator is None or self.reads.is_broken
             errors, read.error = [read.error], None
@@ -169,5 +187,9 @@ class AsyncIterableFetcher(IterableFetcher):
             await self._iterator.aclose()
 
 
-def open_iterable(recipe: Recipe, sender: Sender | None, start: Progress) -> IterableFetcher:
-    return (AsyncIterableFetcher if recipe.is_async else IterableFetcher)(recipe, sender, start)
+def open_iterable(
+    recipe: Recipe, sender: Sender | None, start: Progress, trust: Trust | None = None
+) -> IterableFetcher:
+    return (AsyncIterableFetcher if recipe.is_async else IterableFetcher)(
+        recipe, sender, start, trust
+    )

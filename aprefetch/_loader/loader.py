@@ -18,21 +18,23 @@ from .._pipeline.pipeline import Lifetime, Pipeline
 from .._pipeline.stream import Stream
 from .._sources.adapt import adapt
 from .._sources.frameworks import state_withheld_by_lightning, warn_if_being_rebuilt
-from .._sources.ours import Loads, Reading
+from .._sources.source import Source
 from .._sources.traits import is_async_dataset, is_async_iterable_dataset, is_iterable, parts_of
 from .._sync.executor import Executor
 from .._sync.threads import Jobs
 from .._sync.waiting import wait_for_future
+from .adapter import CoreSource, Purpose
 from .core import Core
 from .history import History
 from .settings import EpochNote, Settings
 from .state import decode, encode
 
 T_co = TypeVar("T_co", covariant=True)
+_MOST_AT_ONCE = 4096
 _DEPTH = 4  # the workers read ahead too
 
 
-class DataLoader(data.DataLoader[T_co], Loads):
+class DataLoader(data.DataLoader[T_co]):
     """A drop-in for PyTorch's DataLoader, which gives the same batches faster.
 
     It takes PyTorch's arguments, and these:
@@ -46,8 +48,11 @@ class DataLoader(data.DataLoader[T_co], Loads):
         seed: Makes the shuffle and each sample's random draws independent of the workers.
         retries: Times that a failing sample is read again, or a dead worker replaced.
         max_bad_samples: Samples per pass that may fail for good, and be replaced by a neighbour.
+        force_overlap: Run the dataset and transform in this process beside the step, even if they
+            draw from a global generator or call a collective.
     """
 
+    force_overlap = False  # of a loader that was pickled without it
     _implied: Collection[str] = ()  # options that a wrapper around us would honour anyway
     _stream: Stream[Any] | None  # of the latest pass, if it went through a pipeline
 
@@ -78,6 +83,7 @@ class DataLoader(data.DataLoader[T_co], Loads):
         seed: int | None = None,
         retries: int = 0,
         max_bad_samples: int = 0,
+        force_overlap: bool = False,
     ) -> None:
         super().__init__(
             _AsIterable() if is_async_iterable_dataset(dataset) else dataset,
@@ -107,8 +113,12 @@ class DataLoader(data.DataLoader[T_co], Loads):
         # Lightning rebuilds a loader from the attributes that are named as its arguments are.
         self.device, self.transform = device, transform
         self.keep_on_host = _checks.keys("keep_on_host", keep_on_host)
-        self.concurrency = _unless_none("concurrency", concurrency, 1)
-        self.seed = _unless_none("seed", seed, 0)
+        self.concurrency = _checks.whole_number_or_none(
+            "concurrency", concurrency, 1, _MOST_AT_ONCE
+        )
+        self.seed = _checks.whole_number_or_none("seed", seed, 0)
+        _checks.flag("force_overlap", force_overlap)
+        self.force_overlap = force_overlap
         self.retries = _checks.whole_number("retries", retries, 0)
         self.max_bad_samples = _checks.whole_number("max_bad_samples", max_bad_samples, 0)
         if is_iterable(self.dataset):
@@ -148,13 +158,13 @@ class DataLoader(data.DataLoader[T_co], Loads):
         if (state := state_withheld_by_lightning(self)) is not None:
             with contextlib.suppress(ValueError, TypeError):  # Lightning allows other data here
                 self.load_state_dict(state)
-                self._finish_epoch()
+                self._core.history.finish_epoch()
         if self._needs_pipeline():
             # With no workers, `seed` can keep its promise only on the caller's thread.
             inline = self.seed is not None and not self.num_workers
             return self._new_stream(0 if inline else _DEPTH).__iter__()
         self._stream, self._meter = None, _new_meter()
-        return self._refreshed().open(Reading(), self._meter)
+        return self._refreshed().open(Purpose(), self._meter)
 
     def __aiter__(self) -> AsyncBatchIterator[Any]:
         return aiter(self._new_stream(_DEPTH))
@@ -164,8 +174,8 @@ class DataLoader(data.DataLoader[T_co], Loads):
         epoch, core = _checks.whole_number("epoch", epoch, 0), self._refreshed()
         if self._stream is None:
             return core.set_epoch(epoch)
-        self._stream._pipeline.wait_for_source()
-        return self._stream._pipeline.source.set_epoch(epoch)  # after a fetch that is still running
+        self._pipeline.wait_for_source()
+        return self._pipeline.steward.set_epoch(epoch)  # after a fetch that is still running
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch delivered."""
@@ -188,10 +198,13 @@ class DataLoader(data.DataLoader[T_co], Loads):
 
     def stats(self) -> Stats:
         """Say how the current or last pass has gone, and what would make it faster."""
-        meter = (
-            self._meter if self._stream is None else self._stream._pipeline.latest.lanes[0].meter
-        )
-        return summarize(meter, self, Options(depth=_DEPTH), in_fan=False, doomed=0)
+        meter, held = self._meter, self._core.history.held_back()
+        if self._stream is not None:
+            meter, held = (
+                self._pipeline.latest.lanes[0].meter,
+                held + self._pipeline.latest.held_back(),
+            )
+        return summarize(meter, self.__aprefetch_source__(), Options(depth=_DEPTH), held)
 
     def close(self) -> None:
         """End the current pass and stop the workers, persistent or not. A later pass is allowed."""
@@ -222,7 +235,13 @@ class DataLoader(data.DataLoader[T_co], Loads):
             history.epoch_was_set = core.history.epoch_was_set
             if core.history.resume is None:
                 history.finish_epoch()
-        return vars(self) | {"_core": history, "_stream": None, "_meter": None, "_iterator": None}
+        return vars(self) | {
+            "_core": history,
+            "_stream": None,
+            "_meter": None,
+            "_pipeline": None,
+            "_iterator": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _core=Core(state["_core"]), _meter=_new_meter())
@@ -251,32 +270,25 @@ class DataLoader(data.DataLoader[T_co], Loads):
             restart=True,
             after_error="continue",
             keeps_arrays=True,
+            force_overlap=self.force_overlap,
+            sharded=True,
         )
         core = self._refreshed()
-        pipeline = Pipeline(adapt(core, True), [resolve_device(self.device)], options)
+        self._pipeline = pipeline = Pipeline(
+            adapt(core, pack=True), [resolve_device(self.device)], options
+        )
         self._stream = stream = Stream[Any](Lifetime(pipeline))
         return stream
 
-    def _open(self, how: Reading) -> Any:
+    def __aprefetch_source__(self) -> Source:
+        fresh = self.transform is None
+        return CoreSource(self, DataLoader._refreshed, DataLoader._open, fresh=fresh)
+
+    def _open(self, how: Purpose) -> Any:
         if self._needs_pipeline():
             return iter(self._new_stream(_DEPTH))
         self._stream, self._meter = None, _new_meter()
         return self._refreshed().open(how, self._meter)
-
-    def _is_fresh(self) -> bool:
-        return self.transform is None and self._refreshed()._is_fresh()
-
-    def _finish_epoch(self) -> None:
-        self._core.history.finish_epoch()
-
-    def _has_moved_on(self) -> bool:
-        core = self._refreshed()
-        resume = core.history.resume
-        return resume is not None and core.settings.sampler_epoch() != resume.sampler_epoch
-
-    def _idle_share(self) -> float | None:
-        history = self._core.history
-        return 1 - history.cpu / history.wall if history.wall else None
 
 
 class _AsIterable(data.IterableDataset[Any]):
@@ -288,7 +300,3 @@ class _AsIterable(data.IterableDataset[Any]):
 
 def _new_meter() -> Meter:
     return Meter("loader", ProducerTimes("loader"))
-
-
-def _unless_none(name: str, value: Any, minimum: int) -> int | None:
-    return None if value is None else _checks.whole_number(name, value, minimum)

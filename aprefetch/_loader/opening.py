@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from .._sources.ours import Reading
-from .._torch_private import can_set_worker_info
+from .._sync.overlap import Trust
 from . import order as orders
 from . import rngs
+from .adapter import Purpose
 from .free import FreeMap
 from .history import History
 from .order import Order
@@ -29,7 +29,7 @@ class Opening:
         settings: Settings,
         history: History,
         by_pytorch: Callable[[], Iterator[Any]] | None,
-        how: Reading,
+        how: Purpose,
         pin: bool,
         pool: Pool | None,
     ) -> None:
@@ -43,7 +43,7 @@ class Opening:
 
     def begin(self) -> None:
         settings, history = self._settings, self._history
-        _warn_if_unrepeatable(settings, self._threaded)
+        _warn_if_unrepeatable(settings)
         history.notice_restored_rng()
         resume, epoch = history.resume, history.next_epoch(settings)
         if resume is None or epoch < resume.epoch:
@@ -152,7 +152,7 @@ class Opening:
     def _read_map(self, order: Order, epoch: int, seed: int) -> None:
         settings = self._settings
         if not settings.num_workers:
-            self.schedule = LocalMap(settings, order, threaded=self._threaded)
+            self.schedule = LocalMap(settings, order, self._new_trust())
             return
         kind = PooledMap if settings.seed is None else FreeMap
         self.schedule = schedule = kind(settings, self._pool(seed), self._to_gpu, self._pin)
@@ -161,11 +161,15 @@ class Opening:
     def _read_iterable(self, origin: Position, starts: tuple[Progress, ...] = ()) -> None:
         settings, self.trail = self._settings, Trail(origin, None)
         if not settings.num_workers:
-            self.schedule = LocalIterable(settings, origin.workers[0])
+            self.schedule = LocalIterable(settings, origin.workers[0], self._new_trust())
             return
         pool = self._pool(origin.base_seed or 0)
         self.schedule = schedule = PooledIterable(settings, pool, self._to_gpu, self._pin)
         schedule.begin(starts or origin.workers, origin.turn)
+
+    def _new_trust(self) -> Trust:
+        trust = self._history.trust = Trust("the dataset", forced=self._settings.force_overlap)
+        return trust
 
     def _is_delegated(self) -> bool:
         return self._by_pytorch is not None
@@ -176,11 +180,6 @@ class Opening:
         self.schedule = Delegated(self._by_pytorch(), origin.batch)
 
     def _pool(self, seed: int) -> Pool:
-        if not can_set_worker_info():
-            raise RuntimeError(
-                "this version of PyTorch gives aprefetch no way to set get_worker_info(); use "
-                "aprefetch.stream over PyTorch's DataLoader"
-            )
         if self.pool is None:
             self.pool = Pool(self._settings, seed)
             self._history.lasting_seed = seed if self._settings.persistent else None
@@ -191,18 +190,12 @@ def _states_only(workers: tuple[Progress, ...]) -> tuple[Progress, ...]:
     return tuple(Progress(state=progress.state) for progress in workers)
 
 
-def _warn_if_unrepeatable(settings: Settings, threaded: bool) -> None:
-    if settings.seed is None:
-        return
-    if settings.recipe.concurrency:
-        cause, remedy = "beside each other", "draw from a generator seeded by the sample's index"
-    elif threaded and not settings.num_workers:
-        cause, remedy = "on a thread beside your step", "use num_workers=1 or more"
-    else:
-        return
-    warnings.warn(
-        f"seed fixes only the shuffle here, because samples are read {cause} and share the global "
-        f"RNGs; for repeatable augmentation, {remedy}",
-        RuntimeWarning,
-        stacklevel=1,
-    )
+def _warn_if_unrepeatable(settings: Settings) -> None:
+    if settings.seed is not None and settings.recipe.concurrency:
+        warnings.warn(
+            "seed fixes only the shuffle here, because samples are read beside each other and "
+            "share the global RNGs; for repeatable augmentation, draw from a generator seeded by "
+            "the sample's index",
+            RuntimeWarning,
+            stacklevel=1,
+        )

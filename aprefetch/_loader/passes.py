@@ -18,7 +18,7 @@ from .._batch.tree import size_of
 from .._observe.meter import Meter
 from .._sources.reader import END, Interrupted
 from .._sync.waiting import Condition, sleep_until
-from .._torch_private import pin_batch
+from .._torch_private.collate import pin_batch
 from .history import History
 from .opening import Opening
 from .pool import Pool
@@ -252,10 +252,10 @@ class HostIterator:
         if not is_finalizing():
             self.close()
 
-    def _leave(self) -> None:
+    def interrupt(self) -> None:
         self._pass.interrupt()
 
-    def _goes_on(self) -> bool:
+    def goes_on(self) -> bool:
         return not self._pass.is_broken
 
 

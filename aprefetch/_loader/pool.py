@@ -22,8 +22,9 @@ from typing import Any
 
 import torch
 
-from .._sources.workers import GRACE, describe_death, one_start_at_a_time
-from .._sync import process
+from .._sources.workers import describe_death, one_start_at_a_time
+from .._sync import process, stopping
+from .._sync.stopping import GRACE
 from .._transport.link import Link, Selector, keep_from_forks
 from .._transport.receiver import Receiver
 from . import worker as child
@@ -34,7 +35,7 @@ from .work import Outcome
 _LIVENESS = 0.25  # seconds; a dead worker's link stays open if some other process has inherited it
 
 
-class _Worker:
+class _Remote:
     """One process, and what it has been asked for."""
 
     def __init__(self, settings: Settings, number: int, seed: int) -> None:
@@ -49,7 +50,7 @@ class _Worker:
             self.process = context.Process(target=child.main, args=arguments, daemon=True)
             try:
                 with theirs:
-                    process.start_worker(self.process)
+                    process.start_worker(self.process, context)
             except BaseException:
                 self.hang_up()
                 raise
@@ -88,7 +89,7 @@ class Pool:
     def __init__(self, settings: Settings, base_seed: int) -> None:
         self.settings, self.base_seed = settings, base_seed
         self.pid = os.getpid()
-        self.workers: list[_Worker] = []
+        self.workers: list[_Remote] = []
         self.guesses: deque[Task] = deque()  # the first batches of the next epoch
         self.failure: str | None = None
         self.changing = self.closed = self.is_stuck = False
@@ -177,31 +178,26 @@ class Pool:
         return came
 
     def close(self) -> None:
-        """Let the workers finish their batch, and kill those that take too long."""
+        """Let the workers finish their sample, and end those that take too long."""
         if self.closed or self.pid != os.getpid():
             return
-        self._abort()
-        deadline = perf_counter() + (0 if self.is_stuck else GRACE)
-        for worker in self.workers:
-            left = max(deadline - perf_counter(), 0)
-            if not multiprocessing.connection.wait([worker.process.sentinel], left):
-                worker.process.kill()
-        for worker in self.workers:
-            worker.process.join()
+        self.abort()
+        stopping.ask(processes := [worker.process for worker in self.workers])
+        stopping.force(stopping.still_running(processes, 0.05 if self.is_stuck else GRACE))
         self.workers, self.closed = [], True
         self.guesses.clear()
         self._selector.close()
         self._alarm.close()
         self._raise_alarm.close()
 
-    def _worker(self, number: int) -> _Worker:
+    def _worker(self, number: int) -> _Remote:
         """Workers start as they are first needed, so the first is busy while the next forks."""
         while len(self.workers) <= number:
             self.workers.append(self._start(len(self.workers), self.base_seed))
         return self.workers[number]
 
-    def _start(self, number: int, seed: int) -> _Worker:
-        worker = _Worker(self.settings, number, seed)
+    def _start(self, number: int, seed: int) -> _Remote:
+        worker = _Remote(self.settings, number, seed)
         self._selector.register(worker.link.socket, selectors.EVENT_READ, number)
         return worker
 
@@ -223,7 +219,7 @@ class Pool:
             self._bury(number)
         return came
 
-    def _unpack(self, worker: _Worker, outcome: Outcome, message: Any, to_gpu: bool) -> None:
+    def _unpack(self, worker: _Remote, outcome: Outcome, message: Any, to_gpu: bool) -> None:
         try:
             outcome.batch = worker.receiver.unpack(message, to_gpu=to_gpu)
         except Exception as error:
@@ -254,12 +250,12 @@ class Pool:
         )
         self.changing = True
 
-    def _abort(self) -> None:
+    def abort(self) -> None:
         self.failure = self.failure or "the DataLoader's workers have been stopped"
         self.wake()
         for worker in self.workers:
             worker.hang_up()
 
-    def _in_forked_child(self) -> None:
+    def in_forked_child(self) -> None:
         self.workers, self.closed = [], True
         self.guesses.clear()

@@ -11,7 +11,7 @@ from .._sources.reader import Interrupted
 from .._sources.workers import PERSISTENT_GRACE
 from .._sync.executor import Executor
 from .._sync.threads import Jobs
-from .._torch_private import pin_batch
+from .._torch_private.collate import pin_batch
 from .order import Order
 from .pool import Pool
 from .schedules import Made, Schedule, TimedOut, WorkersFailed

@@ -4,6 +4,7 @@ Reads start in the order asked for, whichever batch they belong to. Memory is bo
 asks, since only so many batches are asked for at a time.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from time import perf_counter
@@ -13,9 +14,12 @@ from .._device.modes import Modes
 from .._device.mover import Mover
 from .._device.resolve import CPU
 from .._sources.reader import Interrupted
+from .._sync.overlap import UNTRIED, Trust, watch_this_thread
 from .._sync.threads import Jobs, join
 from .._sync.waiting import Condition, sleep_until
+from .gate import Gate
 
+_ALONE = 2.0  # seconds
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0  # seconds
 
 
@@ -49,7 +53,9 @@ class Reads:
 
     is_broken = False  # every later read will fail
 
-    def __init__(self, dataset: Any, concurrency: int, retries: int) -> None:
+    def __init__(self, dataset: Any, concurrency: int, retries: int, trust: Trust | None) -> None:
+        """`trust` is given where the reads share their process with the step."""
+        self._gate = None if trust is None else Gate(trust)
         self._dataset, self._concurrency, self._retries = dataset, concurrency, retries
         self._jobs = Jobs()
         self._modes = Modes.current(Mover(CPU))
@@ -59,6 +65,39 @@ class Reads:
         self._awaited: Read | None = None
         self._queue: SimpleQueue[Read | None] = SimpleQueue()
         self._readers = 0
+
+    def may_run_ahead(self) -> bool:
+        return self._gate is None or self._gate.is_open()
+
+    def consumer_waiting(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._gate is None else self._gate.waiting()
+
+    def complete(self, reads: list[Read], start_ahead: Callable[[], None], timeout: float) -> bool:
+        """Wait for some reads, which run one by one until `start_ahead` may be called.
+
+        Return whether each came in time.
+        """
+        guard = contextlib.nullcontext() if self._gate is None else self._gate.guard
+        pending = (read for read in reads if not read.done)
+        while not self.may_run_ahead() and (read := next(pending, None)) is not None:
+            is_first = self._gate is not None and self._gate.guard.trust.verdict is UNTRIED
+            with guard:
+                self.start([read] * (not read.started))
+                # A client that gathers its requests in groups would never answer a lone one.
+                if is_first and not self.wait(read, min(timeout or _ALONE, _ALONE)):
+                    start_ahead()
+                if not self.wait(read, timeout):
+                    return False
+        if all(read.done for read in reads):
+            return True
+        start_ahead()
+        with guard:
+            return all(self.wait(read, timeout) for read in reads)
+
+    def _set_up_thread(self) -> contextlib.AbstractContextManager[None]:
+        if self._gate is not None:
+            watch_this_thread(self._gate.guard.trust, self._gate.guard)
+        return self._modes.applied()
 
     def start(self, reads: list[Read]) -> None:
         for read in reads:
@@ -88,6 +127,8 @@ class Reads:
     def stop(self) -> None:
         """Call off every read. Any thread may."""
         self._stopped = True
+        if self._gate is not None:
+            self._gate.close()
         self._queue.put(None)
         self._stopping.notify()
         self._changed.notify()
@@ -102,7 +143,7 @@ class Reads:
             self._changed.notify()
 
     def _serve(self) -> None:
-        with self._modes.applied():
+        with self._set_up_thread():
             while (read := self._queue.get()) is not None and not self._stopped:
                 if not read.done:
                     self._attempt(read)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 def global_generators() -> list[Any]:
@@ -20,7 +20,7 @@ def global_generators() -> list[Any]:
 def generators_in(holders: Iterable[Any]) -> list[Any]:
     """Return the generators among some objects' attributes."""
     values = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
-    return [value for value in values if isinstance(value, _KINDS)]
+    return [value for value in values if isinstance(value, GENERATORS)]
 
 
 def states_of(generators: Iterable[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._batch.tensors import is_numeric, is_plain, short_memmove
-from .._torch_private import has_stock_collate_rule
+from .._torch_private.collate import has_stock_collate_rule
 from .._transport.sender import Sender
 
 _WORTH_IT = 2**14  # bytes in one sample's tensor; smaller ones stack faster in one call

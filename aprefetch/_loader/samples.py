@@ -10,7 +10,9 @@ from functools import partial
 from typing import Any
 
 from .._sources.reader import Interrupted
-from .._torch_private import stacking_with
+from .._sync import stopping
+from .._sync.overlap import Trust
+from .._torch_private.collate import stacking_with
 from .._transport.collate import stack_into
 from .._transport.sender import Sender
 from .async_reads import AsyncReads
@@ -24,7 +26,7 @@ from .work import Outcome, Work
 class MapFetcher:
     """Makes batches in one process: in a worker, with its `sender`, or in the trainer's."""
 
-    def __init__(self, recipe: Recipe, sender: Sender | None, *, may_seed: bool = True) -> None:
+    def __init__(self, recipe: Recipe, sender: Sender | None, trust: Trust | None = None) -> None:
         self.announce: Callable[[int], None] = lambda offset: None  # for careful work
         self.reads: Reads | None = None
         if recipe.concurrency:
@@ -32,8 +34,8 @@ class MapFetcher:
             if recipe.reads_batches:
                 at_once = math.ceil(at_once / (recipe.batch_size or 1))
             kind = AsyncReads if recipe.is_async else Reads
-            self.reads = kind(recipe.dataset, at_once, recipe.retries)
-        self.seeds = may_seed and not recipe.concurrency
+            self.reads = kind(recipe.dataset, at_once, recipe.retries, trust)
+        self.seeds = not recipe.concurrency
         self._recipe = recipe
         self._sender = sender
         self._get_one: Callable[[Any], Any] = partial(operator.getitem, recipe.dataset)
@@ -112,6 +114,7 @@ class MapFetcher:
         indices, dataset = self._indices(work), recipe.dataset
         guarded = recipe.retries or recipe.max_bad_samples or recipe.concurrency
         for offset, outcome.index in enumerate(indices):
+            stopping.check()
             if guarded:
                 sample = self._read_or_replace(work, offset, reads and reads[offset], outcome)
             else:

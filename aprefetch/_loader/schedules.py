@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from .._sources.reader import END
+from .._sync.overlap import Trust, announce
 from .iterables import open_iterable
 from .order import Order
 from .reads import Read
@@ -14,6 +15,7 @@ from .samples import MapFetcher
 from .settings import Settings
 from .work import Outcome, Progress, Work
 
+SEEDS = "seeds the global generators for each sample"
 Made = tuple[Outcome, Work | int]  # with its work, or the number of its iterable's worker
 
 
@@ -47,9 +49,9 @@ class Schedule:
 class LocalMap(Schedule):
     """Reads in this process. With `concurrency`, the reads of the next batches are under way."""
 
-    def __init__(self, settings: Settings, order: Order, *, threaded: bool) -> None:
+    def __init__(self, settings: Settings, order: Order, trust: Trust) -> None:
         self._settings, self._order = settings, order
-        self._fetcher = MapFetcher(settings.recipe, None, may_seed=not threaded)
+        self._fetcher = MapFetcher(settings.recipe, None, trust)
         self._window: deque[tuple[Work, list[Read] | None]] = deque()
 
     def take(self) -> Made | None:
@@ -57,7 +59,8 @@ class LocalMap(Schedule):
         if fetcher.reads is None:
             if (work := self._order.take()) is None:
                 return None
-            if work.key is None or not fetcher.seeds:
+            fetcher.seeds = work.key is not None and announce(SEEDS)
+            if not fetcher.seeds:
                 return fetcher.finish(work, None), work
             with globals_restored():
                 return fetcher.finish(work, None), work
@@ -68,15 +71,15 @@ class LocalMap(Schedule):
         if not window:
             return None
         since, (work, reads) = perf_counter(), window[0]
-        if not all(read.done for read in reads or ()):
-            self._start_reads()
-        if not all(fetcher.reads.wait(read, settings.timeout) for read in reads or ()):
-            raise TimedOut(settings.timeout)
-        waited = perf_counter() - since
-        del reads  # which would make a cycle with the traceback of an error
-        made = [fetcher.finish(*window.popleft())]
+        with fetcher.reads.consumer_waiting():
+            if not fetcher.reads.complete(reads or [], self._start_reads, settings.timeout):
+                raise TimedOut(settings.timeout)
+            waited = perf_counter() - since
+            del reads  # which would make a cycle with the traceback of an error
+            made = [fetcher.finish(*window.popleft())]
         made[0].wall += waited
-        self._start_reads()  # only now, or they would take the GIL from the collate function
+        if fetcher.reads.may_run_ahead():
+            self._start_reads()  # only now, or they would take the GIL from the collate function
         return made.pop(), work
 
     def _start_reads(self) -> None:
@@ -97,8 +100,8 @@ class LocalMap(Schedule):
 class LocalIterable(Schedule):
     """Reads an iterable dataset in this process."""
 
-    def __init__(self, settings: Settings, start: Progress) -> None:
-        self._fetcher = open_iterable(settings.recipe, None, start)
+    def __init__(self, settings: Settings, start: Progress, trust: Trust) -> None:
+        self._fetcher = open_iterable(settings.recipe, None, start, trust)
         self._ended = False
 
     def take(self) -> Made | None:

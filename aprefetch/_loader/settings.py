@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import default_collate
 
 from .._sources.frameworks import without_skipping
-from .._sources.traits import is_async_dataset, is_iterable, samplers_under
+from .._sources.traits import is_async_dataset, is_iterable, reads_batches, samplers_under
 from .._transport.packed import Packed
 
 _ASYNC_CONCURRENCY = 64
@@ -63,6 +63,7 @@ class Settings:
     timeout: float
     pin_memory: bool
     context: Any
+    force_overlap: bool
 
     @classmethod
     def of(cls, loader: Any) -> "Settings":
@@ -78,7 +79,7 @@ class Settings:
             drop_last=loader.drop_last,
             iterable=iterable,
             is_async=is_async,
-            reads_batches=batched and _reads_batches(dataset),
+            reads_batches=batched and reads_batches(dataset),
             concurrency=loader.concurrency or _ASYNC_CONCURRENCY * (is_async and not iterable),
             retries=loader.retries,
             max_bad_samples=loader.max_bad_samples,
@@ -98,6 +99,7 @@ class Settings:
             in_order=loader.in_order,
             timeout=loader.timeout,
             pin_memory=loader.pin_memory,
+            force_overlap=loader.force_overlap,
             context=loader.multiprocessing_context,
         )
 
@@ -130,9 +132,3 @@ def length_of(value: Any) -> int | None:
     with contextlib.suppress(TypeError, NotImplementedError, OverflowError):
         return len(value)
     return None
-
-
-def _reads_batches(dataset: Any) -> bool:
-    if type(dataset) is Subset:  # its own only loops, unless the dataset under it has one
-        return _reads_batches(dataset.dataset)
-    return bool(getattr(dataset, "__getitems__", None))

@@ -23,9 +23,9 @@ from typing import Any
 import torch
 
 from .._sources.reader import Interrupted
-from .._sync import process
+from .._sync import process, stopping
 from .._sync.threads import Jobs
-from .._torch_private import set_worker_info
+from .._torch_private.loaders import set_worker_info
 from .._transport.link import Link, Selector, keep_from_forks
 from .._transport.sender import Sender
 from .iterables import IterableFetcher, open_iterable
@@ -54,15 +54,16 @@ def main(
     process.exit_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and its handler is not for us
+    stopping.listen()
     torch.set_num_threads(1)
     seed_worker(seed, number)
     set_worker_info(id=number, num_workers=count, seed=seed + number, dataset=recipe.dataset)
     tickets.setblocking(False)
-    with contextlib.suppress(Interrupted):
-        _Worker(recipe, Link(end), keep_from_forks(tickets), number).run()
+    with contextlib.suppress(Interrupted, KeyboardInterrupt):
+        _Server(recipe, Link(end), keep_from_forks(tickets), number).run()
 
 
-class _Worker:
+class _Server:
     """Makes the batches that it is asked for, in order."""
 
     def __init__(self, recipe: Recipe, link: Link, tickets: socket.socket, number: int) -> None:

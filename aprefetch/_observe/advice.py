@@ -1,17 +1,16 @@
 """Name the next step, from what was measured and from the loader's settings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._sources.ours import Loads, Pushed
-from .._sources.traits import can_pack, is_iterable, is_sync
-from .._transport.packed import Packed
+from .._sources.source import Source
 from .machine import usable_cores
 
 
-class Settings(Protocol):
+class Limits(Protocol):
     """The options of a stream that advice may name."""
 
     @property
@@ -39,12 +38,15 @@ class Evidence:
     peak_bytes: int
     small_tensors: int  # per batch
     float_bytes: int  # per batch
+    held_back: Sequence[str] = ()  # why the source or the transform does not run ahead
 
 
-def advise(evidence: Evidence, source: Any, options: Settings) -> str:
+def advise(evidence: Evidence, source: Source, options: Limits) -> str:
+    if evidence.held_back:
+        return " ".join(evidence.held_back)
     if evidence.batches < 2:
         return "Too few batches have been delivered to tell."
-    loader = source if isinstance(source, DataLoader) else None
+    loader = source.value if isinstance(source.value, DataLoader) else None
     if evidence.bottleneck == "source":
         steps = _for_source(evidence, source, options)
     elif evidence.bottleneck == "transfer":
@@ -67,42 +69,29 @@ def advise(evidence: Evidence, source: Any, options: Settings) -> str:
     return " ".join(steps) or "Batches are ready in time: nothing is to be gained from the loader."
 
 
-def _for_source(evidence: Evidence, source: Any, options: Settings) -> list[str]:
-    if isinstance(source, Pushed):
-        return ["The channel's producers are too slow: add more of them."]
-    if not is_sync(source) and not options.own_loop:
+def _for_source(evidence: Evidence, source: Source, options: Limits) -> list[str]:
+    if (own := source.advice()) is not None:
+        return [own]
+    if source.is_async and not options.own_loop:
         return [
             "The source runs on your loop, so it stands still while a step blocks: pass "
             "own_loop=True. To read many samples at once, use aprefetch.DataLoader."
         ]
     if options.depth == 0:
         return ["With depth=0 nothing is read ahead: raise depth, if the run allows it."]
-    if evidence.fetching < 0.8 and not isinstance(
-        source, Loads
-    ):  # the producer had time to spare, but no room to use it
+    loader = source.value
+    is_ours = isinstance(loader, DataLoader) and hasattr(type(loader), "__aprefetch_source__")
+    if evidence.fetching < 0.8 and not is_ours:  # it had time to spare, but no room to use it
         if options.max_bytes is not None and evidence.peak_bytes >= options.max_bytes:
             return [f"Read-ahead stops at max_bytes={options.max_bytes}: raise it."]
         return [
             f"The source is bursty but fast enough on average: raise depth from {options.depth}."
         ]
-    if not isinstance(source, DataLoader):
+    if not isinstance(loader, DataLoader):
         return ["The source is too slow: read it through a DataLoader with workers."]
-
     steps = []
-    workers, cores = source.num_workers, usable_cores()
-    idle = source._idle_share() if isinstance(source, Loads) else None
-    if idle is not None and idle > 0.5 and workers <= cores and not is_iterable(source.dataset):
-        concurrency = getattr(source, "concurrency", None)
-        return [
-            f"Reading a sample is {idle:.0%} waiting: "
-            + (f"raise concurrency from {concurrency}." if concurrency else "set concurrency=64.")
-        ]
-    is_packed = (
-        isinstance(source, Loads)
-        or isinstance(source.collate_fn, Packed)
-        or (options.pack and can_pack(source))
-    )
-    if workers and evidence.small_tensors >= 4 and not is_packed:
+    workers, cores = loader.num_workers, usable_cores()
+    if workers and evidence.small_tensors >= 4 and not source.packs:
         steps.append(
             f"Each batch has {evidence.small_tensors} small tensors, and each crosses from the "
             f"worker alone: use {'collate_fn=aprefetch.packed()' if options.pack else 'pack=True'}."
@@ -114,16 +103,16 @@ def _for_source(evidence: Evidence, source: Any, options: Settings) -> list[str]
             f"{workers} workers already share {cores} cores: more workers help only if the dataset "
             "waits on I/O, and otherwise it needs fewer workers or cheaper samples."
         )
-    if isinstance(source.dataset, IterableDataset):
+    if isinstance(loader.dataset, IterableDataset):
         return [*steps, "An IterableDataset must shard itself by worker, or its data repeats."]
-    if not isinstance(source, Loads):
+    if not is_ours:
         steps.append(
             "For a dataset that waits on I/O, aprefetch.DataLoader's concurrency costs less."
         )
     return [*steps, "aprefetch.tune(loader) measures the choices."]
 
 
-def _for_transfer(evidence: Evidence, options: Settings) -> list[str]:
+def _for_transfer(evidence: Evidence, options: Limits) -> list[str]:
     if evidence.transform_dominates:
         return ["The transform is the slowest stage: make it cheaper, or move it to the workers."]
     steps = []

@@ -3,53 +3,62 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import psutil
+
 _RANKS_PER_MACHINE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+# Per version of cgroups: the folder, the limit, the use, and the part of that which can be freed.
+_MEMORY_FILES = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def ranks_here() -> int:
+    counts = (os.environ.get(name, "") for name in _RANKS_PER_MACHINE)
+    return next((int(count) for count in counts if count.isdigit() and int(count)), 1)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Count this rank's share of the cores that affinity and the cgroup's quota allow."""
-    machine = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    counts = (os.environ.get(name, "") for name in _RANKS_PER_MACHINE)
-    ranks = next((int(count) for count in counts if count.isdigit() and int(count)), 1)
-    return max(int(min(allowed, _cgroup_quota(root)) / ranks), 1)
+    """Count this rank's share of the cores that affinity and the container's quota allow."""
+    import joblib  # type: ignore[import-untyped]  # slow to import, and seldom needed
+
+    cores = joblib.cpu_count()
+    for group in _cgroups(root, ""):  # joblib reads only the outermost
+        with contextlib.suppress(OSError, ValueError):  # "max" is no limit
+            quota, period = map(int, (group / "cpu.max").read_text().split())
+            cores = min(cores, math.ceil(quota / period))
+    return max(int(cores) // ranks_here(), 1)
 
 
-def _cgroup_quota(root: Path) -> float:
+def free_memory(root: Path = Path("/")) -> int:
+    """Return the bytes left under the machine's limit and the container's, which psutil ignores."""
+    free = psutil.virtual_memory().available
+    for folder, limit, use, cache in _MEMORY_FILES:
+        for group in _cgroups(root, folder):
+            with contextlib.suppress(OSError, ValueError):
+                left = int((group / limit).read_text()) - int((group / use).read_text())
+                details = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                free = min(free, left + int(details.get(cache, 0)))
+    return max(free, 0)
+
+
+def memory_of(pids: Iterable[int | None]) -> int | None:
+    """Return the bytes that some processes use, with shared pages counted once. Linux only."""
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            total += getattr(psutil.Process(pid).memory_full_info(), "pss", 0)
+    return total or None
+
+
+def _cgroups(root: Path, folder: str) -> Iterator[Path]:
+    """Yield the folders of this process's groups, and of those around them."""
     groups = {Path()}  # a container sees its own group as the root
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             group = Path(line.split(":", 2)[-1].lstrip("/"))
             groups |= {group, *group.parents}
-    quotas = [math.inf]
-    base = root / "sys/fs/cgroup"
-    for group in groups:
-        with contextlib.suppress(OSError, ValueError):  # version 2, which says "max" for none
-            quota, period = (base / group / "cpu.max").read_text().split()
-            quotas.append(int(quota) / int(period))
-        with contextlib.suppress(OSError, ValueError):  # version 1, which says -1
-            quota = (base / "cpu" / group / "cpu.cfs_quota_us").read_text()
-            period = (base / "cpu" / group / "cpu.cfs_period_us").read_text()
-            quotas.append(int(quota) / int(period))
-    return min(quota for quota in quotas if quota > 0)
-
-
-def memory_of(pids: Iterable[int | None]) -> int | None:
-    """Return the bytes that some processes use, with shared pages counted once. Linux only."""
-    sizes = [_kibibytes(Path(f"/proc/{pid}/smaps_rollup"), "Pss:") for pid in pids]
-    return sum(size or 0 for size in sizes) or None
-
-
-def free_memory() -> int | None:
-    return _kibibytes(Path("/proc/meminfo"), "MemAvailable:")
-
-
-def _kibibytes(file: Path, label: str) -> int | None:
-    with contextlib.suppress(OSError):
-        for line in file.read_text().splitlines():
-            if line.startswith(label):
-                return int(line.split()[1]) * 1024
-    return None
+    return (root / "sys/fs/cgroup" / folder / group for group in groups)

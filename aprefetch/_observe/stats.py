@@ -1,10 +1,12 @@
 """`Stats`: how a pass went, and which stage is to blame."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Literal
+from typing import Literal
 
-from .advice import Evidence, Settings, advise
+from .._sources.source import Source
+from .advice import Evidence, Limits, advise
 from .meter import Meter
 
 _WORTH_BLAMING = 0.05  # of the consumer's time
@@ -51,7 +53,14 @@ class Stats:
         )
 
 
-def summarize(meter: Meter, source: Any, options: Settings, *, in_fan: bool, doomed: int) -> Stats:
+def summarize(
+    meter: Meter,
+    source: Source,
+    options: Limits,
+    held_back: Sequence[str] = (),
+    in_fan: bool = False,
+    doomed: int = 0,
+) -> Stats:
     """`doomed` counts the batches that wait to be dropped."""
     # No lock, so that a signal handler or a transform may ask: figures may be a batch apart.
     first_delivery, at_first = meter.first_delivery, meter.at_first_delivery
@@ -88,6 +97,7 @@ def summarize(meter: Meter, source: Any, options: Settings, *, in_fan: bool, doo
         peak_bytes=meter.peak_bytes,
         small_tensors=meter.producer.small_tensors,
         float_bytes=meter.producer.float_bytes,
+        held_back=held_back,
     )
     return Stats(
         batches=meter.batches,

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from .._device import nvtx
-from .._torch_private import PROFILER_FLAG, PROFILER_STATE
+from .._torch_private.tensors import PROFILER_FLAG, PROFILER_STATE
 
 
 class Span(NamedTuple):

@@ -1,11 +1,12 @@
 """The lanes of one pass, taken together: all that a producer knows of the pass that it serves."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from .._device.mover import Mover
 from .._observe.meter import Meter, ProducerTimes
 from .._sync.waiting import Condition
-from .lane import DROPPED, KEPT, BatchQueue, Lane, State
+from .lane import DROPPED, KEPT, BatchQueue, Lane, Standing
 from .options import Options
 
 
@@ -24,8 +25,11 @@ class Audience:
         ]
         self.present = set(self.lanes)  # it only shrinks, so threads cannot undo each other
         self.transfers = [False] * len(movers)  # per lane: a transfer thread moves its batches
-        self.takes_as_is = False  # one lane, on the CPU, with no transform
         self.moves_late = False  # the consumer's thread does
+        self.together = True  # one loop reads every lane
+        self.was_asked = False  # for a batch, and not only to open the source
+        self.default_device: tuple[Any, ...] = ()  # the consumer's, for the transform
+        self.shares_leftovers = options.mode == "first_free"  # of a member that has left
         self._has_transform = options.transform is not None
         self._left = left  # wakes those who wait for this pass to end
 
@@ -33,23 +37,33 @@ class Audience:
     def room(self) -> Condition:
         return self.lanes[0].queue.room
 
-    def begin(self, before: "Audience | None", *, inline: bool) -> None:
+    def begin(self, before: "Audience | None", *, inline: bool, together: bool) -> None:
         """Take over the queues of `before`, if given."""
+        self.together = together
         for lane, old in zip(self.lanes, (before or self).lanes, strict=True):
             lane.begin(lane.queue if before is None else old.leftovers())
         has_work = [lane.mover.device.type != "cpu" or self._has_transform for lane in self.lanes]
-        self.takes_as_is = has_work == [False]
         self.moves_late = inline and has_work[0]
         self.transfers = [
             work and not (inline or lane.mover.moves_on_delivery)
             for work, lane in zip(has_work, self.lanes, strict=True)
         ]
 
-    def leave(self, lanes: Iterable[Lane], state: State) -> None:
+    def leave(self, lanes: Iterable[Lane], state: Standing) -> None:
         for lane in lanes:
             lane.leave(state)
         self.present.difference_update([lane for lane in self.lanes if not lane.is_attended()])
         self._left.notify()
+
+    def wants_batches_of(self, lane: Lane) -> bool:
+        is_shared = self.shares_leftovers and lane.state is KEPT
+        return lane.is_attended() or (is_shared and bool(self.present))
+
+    def wake(self) -> None:
+        """Wake the producer and the transfer threads."""
+        self.room.notify()
+        for lane in self.lanes:
+            lane.queue.work.notify()
 
     def disown(self) -> None:
         self.present.clear()
@@ -59,7 +73,7 @@ class Audience:
     def discard(self, *, keeps: bool, slow_too: bool) -> None:
         """Drop the batches of those who have left."""
         for lane in self.lanes:
-            if lane.state is KEPT and not keeps:
+            if lane.state is KEPT and not (keeps or self.wants_batches_of(lane)):
                 lane.leave(DROPPED)
             if lane.is_dropping() and (slow_too or not lane.is_slow_to_free()):
                 lane.discard()

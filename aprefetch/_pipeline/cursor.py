@@ -6,6 +6,7 @@ times out has taken nothing.
 """
 
 import asyncio
+import contextlib
 import warnings
 from collections.abc import Sequence
 from time import perf_counter
@@ -19,6 +20,7 @@ from .._sources.reader import END
 from .._sync.waiting import Condition, running_loop, sleep, sleep_async
 from .drivers import InlineDriver
 from .lane import EXPECTED, FINISHED, OPEN, Lane, Parcel
+from .passes import Joining
 from .pipeline import Pipeline
 from .transfer import move_on_delivery
 
@@ -29,18 +31,23 @@ ABSENCE_WARNING = 10.0  # seconds
 class Cursor:
     """Gives one member's batches, and then `END`."""
 
-    reads_afresh = True  # rather than give an empty pass, when it took over only the source's end
-
     def __init__(
-        self, pipeline: Pipeline, members: Sequence[int], holder: object, *, inline: bool = False
+        self,
+        pipeline: Pipeline,
+        members: Sequence[int],
+        holder: object,
+        *,
+        inline: bool = False,
+        reads_afresh: bool = True,
     ) -> None:
+        """With `reads_afresh`, a pass that took over only the source's end calls `iter()` again."""
         self.pipeline = pipeline
         self._members = members
         self._holder = ref(holder, lambda _: None)  # with a callback, it is one of its own
-        self._inline = inline
+        self._how = Joining(inline, together=len(members) == len(pipeline.movers))
+        self._reads_afresh = reads_afresh
         self._started = self._steady = False  # steady: a ready batch needs no more than taking
         self._is_alone = len(pipeline.movers) == 1 and not (inline or pipeline.options.timeout)
-        self._shares_the_loop = pipeline.source.needs_a_loop()
         self._warn_at: float | None = None
         joined = pipeline.next_pass(members, self._holder)
         self._outcome: Literal["ended", "failed"] | None = None if joined else "ended"
@@ -49,13 +56,25 @@ class Cursor:
         self._lane = self._lanes[0]
 
     def open(self) -> None:
-        """Call `iter()` on the source now, as an inline pass does."""
-        self._request()
-        producer = self._pass.producer if self._started else None
-        if producer and isinstance(producer.driver, InlineDriver) and not producer.opened:
-            producer.driver.step()
-            if producer.error is not None:
-                self._take()
+        """Call `iter()` on the source now, as the plain loop does, since that may draw or fork."""
+        for lane in self._lanes:
+            lane.open()
+        if not self.pipeline.start(self._pass, self._how._replace(asks=False)):
+            return
+        producer, lane, wait = self._pass.producer, self._lane, object()
+
+        def is_open() -> bool:
+            return producer.was_opened() or producer.ended or self.is_out()
+
+        try:
+            lane.begin_wait(wait)
+            while not is_open():
+                if not self._work_while_waiting():
+                    sleep([lane.queue.arrival], lambda: is_open() or producer.pauses)
+        finally:
+            lane.end_wait(wait)
+        if producer.error is not None and not self._pass.resumed:
+            self._end()
 
     def leave(self) -> None:
         if self._lane.holder is self._holder:
@@ -75,11 +94,10 @@ class Cursor:
                     wait.end()
                     if (batch := self._take()) is not NOT_YET:
                         return batch
-                elif self._started and type(driver := self._pass.producer.driver) is InlineDriver:
-                    wait.deadline()
-                    driver.step()
                 else:
-                    sleep(self._conditions(), self.is_ready, wait.deadline())
+                    deadline = wait.deadline()
+                    if not (self._started and self._work_while_waiting()):
+                        sleep(self._conditions(), self._should_wake, deadline)
         finally:
             wait.end()
 
@@ -90,10 +108,10 @@ class Cursor:
         lane, wait = self._lane, object()
         lane.ask()
         try:
-            lane.meter.begin_wait(wait)
-            sleep((lane.queue.arrival,), self.is_ready)
+            lane.begin_wait(wait)
+            sleep((lane.queue.arrival,), self._should_wake)
         finally:
-            lane.meter.end_wait(wait)
+            lane.end_wait(wait)
         return lane.take() if lane.state is OPEN else None
 
     async def next_async(self) -> Any:
@@ -101,7 +119,7 @@ class Cursor:
         lane = self._lane
         if self._steady and lane.queue.ready:
             lane.release()
-            await (self._timed_turn() if self._shares_the_loop else asyncio.sleep(0))
+            await (self._timed_turn() if self.pipeline.steward.needs_a_loop else asyncio.sleep(0))
             if lane.state is OPEN and (parcel := lane.take()) is not None:
                 return self._deliver(parcel)
         running_loop()
@@ -112,7 +130,10 @@ class Cursor:
                 if self.is_ready():
                     await asyncio.sleep(0)
                 else:
-                    await sleep_async(self._conditions(), self.is_ready, wait.deadline())
+                    deadline = wait.deadline()
+                    if self._started:
+                        self._work_while_waiting()
+                    await sleep_async(self._conditions(), self._should_wake, deadline)
                 if self.is_ready():
                     wait.end()
                     if (batch := self._take()) is not NOT_YET:
@@ -129,9 +150,24 @@ class Cursor:
         finally:
             meter.end_wait(wait)
 
+    def _work_while_waiting(self) -> bool:
+        """Stand still for a fork, or fetch inline. Return whether there was anything to do."""
+        producer = self._pass.producer
+        if producer.pauses:
+            with contextlib.suppress(IndexError):
+                producer.pauses.popleft().take()
+        elif type(producer.driver) is InlineDriver:
+            producer.driver.step()
+        else:
+            return False
+        return True
+
+    def _should_wake(self) -> bool:
+        return self.is_ready() or (self._started and bool(self._pass.producer.pauses))
+
     def is_ready(self) -> bool:
         """Tell whether there is anything to do but wait."""
-        if self._is_out():
+        if self.is_out():
             return True
         if not self._started:
             return not self.pipeline.barrier.stragglers(self._pass)
@@ -145,7 +181,7 @@ class Cursor:
         ended = self._pass.producer.ended  # read first: no batch is added after it
         return not lane.queue.held() and (ended or not lane.is_starved())
 
-    def _is_out(self) -> bool:
+    def is_out(self) -> bool:
         lane = self._lane
         return bool(self._outcome) or lane.holder is not self._holder or not lane.is_attended()
 
@@ -155,7 +191,7 @@ class Cursor:
         return [lane.queue.arrival for lane in self._lanes]
 
     def _request(self) -> None:
-        if self._is_out():
+        if self.is_out():
             return
         if not self._started:
             # A transform may read what was just computed, as soon as its thread starts.
@@ -164,7 +200,7 @@ class Cursor:
                     lane.mover.catch_up()
             for lane in self._lanes:
                 lane.open()
-            if not self.pipeline.start(self._pass, inline=self._inline):
+            if not self.pipeline.start(self._pass, self._how):
                 return
             self._started = True
         for lane in self._lanes:
@@ -172,18 +208,13 @@ class Cursor:
             lane.ask()
 
     def _take(self) -> Any:
-        if self._is_out():
+        if self.is_out():
             return self._after_the_end()
         if not self._started:
             return NOT_YET
         if not self._steady and any(lane.queue.ready for lane in self._lanes):
-            self._before_first_batch()
+            self._steady = type(self) is Cursor
         return self._take_ready()
-
-    def _before_first_batch(self) -> None:
-        if self._pass.resumed and not self._inline and not self._lane.taken:
-            self.pipeline.source.warn_of_going_on()
-        self._steady = len(self._lanes) == 1 and type(self) is Cursor
 
     def _take_ready(self) -> Any:
         parcel = self._lane.take()
@@ -215,9 +246,9 @@ class Cursor:
     def _end(self) -> Any:
         """End the pass, if the source has and nothing is left."""
         producer = self._pass.producer
-        if not producer.ended or any(lane.queue.held() for lane in self._lanes) or self._is_out():
+        if not producer.ended or any(lane.queue.held() for lane in self._lanes) or self.is_out():
             return NOT_YET
-        is_spent = self.reads_afresh and self._pass.only_the_end_was_kept()
+        is_spent = self._reads_afresh and self._pass.only_the_end_was_kept()
         if is_spent or producer is not self._pass.producer:
             self._started = False
             self.pipeline.read_afresh(self._pass)
@@ -235,7 +266,7 @@ class Cursor:
             self._outcome = "ended"
             warnings.warn(
                 "an error ended this pass, so its remaining batches will not come; to go on after "
-                "errors, as a DataLoader's iterator does, pass after_error='continue'",
+                "errors, as a DataLoader's iterator does, leave out after_error='stop'",
                 RuntimeWarning,
                 stacklevel=5,
             )
@@ -286,8 +317,8 @@ class _Wait:
         cursor = self._cursor
         if cursor._started and not self._timed:
             self._timed = list(cursor._lanes)
-            for lane in self._timed:
-                lane.meter.begin_wait(self)
+            for lane in reversed(self._timed):
+                lane.begin_wait(self)
         timeout, is_fan = cursor.pipeline.options.timeout, len(cursor.pipeline.movers) > 1
         if timeout is None and not is_fan:
             return None
@@ -301,4 +332,4 @@ class _Wait:
 
     def end(self) -> None:
         while self._timed:
-            self._timed.pop().meter.end_wait(self)
+            self._timed.pop().end_wait(self)

@@ -6,9 +6,11 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar, Unpack, overload
 from .. import _checks
 from .._device.resolve import DeviceLike, resolve_devices
 from .._sources.adapt import adapt
+from .._sources.traits import is_from_accelerate
+from .._torch_private.dynamo import untraced
 from .handle import Handle, NotOffered, WithoutState
 from .iterators import AsyncBatchIterator, BatchIterator, sync_iterator
-from .options import Mode, Options, StreamKeywords
+from .options import Mode, StreamKeywords, options_for
 from .pipeline import Lifetime, Pipeline
 from .rounds import RoundCursor
 from .router import ROUTERS
@@ -19,6 +21,7 @@ U = TypeVar("U")
 T_co = TypeVar("T_co", covariant=True)
 
 
+@untraced
 class _Member(WithoutState, Stream[T_co]):
     """One device's share of a fan."""
 
@@ -35,6 +38,7 @@ class _Member(WithoutState, Stream[T_co]):
         raise NotOffered(f"{method} belongs to the FanOut, not to one of its streams")
 
 
+@untraced
 class _Lockstep(Generic[T_co]):
     """All of a fan's members, read by one loop."""
 
@@ -55,6 +59,7 @@ class _Lockstep(Generic[T_co]):
         raise TypeError("lockstep() cannot be copied or pickled; copy the FanOut")
 
 
+@untraced
 class FanOut(Handle, Sequence[Stream[T_co]]):
     """A sequence of `Stream`s, one per device, that share each pass over a source."""
 
@@ -121,6 +126,7 @@ def fan_out(
 ) -> FanOut[U]: ...
 
 
+@untraced
 def fan_out(
     source: Iterable[Any] | AsyncIterable[Any],
     devices: Sequence[DeviceLike] | Literal["all"],
@@ -140,9 +146,6 @@ def fan_out(
         **options: Those of `stream`. `depth` and `max_bytes` hold per device.
     """
     _checks.one_of("mode", mode, ROUTERS)
-    known = ["transform", *StreamKeywords.__annotations__]
-    for name in options.keys() - known:
-        raise TypeError(f"fan_out() has no option {name!r}; it takes {', '.join(known)}")
     if "depth" in options:
         _checks.whole_number("depth", options["depth"], 1)
     if mode == "first_free" and options.get("checkpoint"):
@@ -150,8 +153,13 @@ def fan_out(
             "checkpoint=True cannot go with mode='first_free', which delivers out of order; "
             "use mode='round_robin'"
         )
-    checked = Options(mode=mode, drop_last=drop_last, **options).checked()
-    adapter = adapt(source, checked.restart)
+    checked = options_for("fan_out", options, mode=mode, drop_last=drop_last)
+    adapter = adapt(source, pack=checked.pack)
+    if is_from_accelerate(source):
+        raise TypeError(
+            "a fan reads ahead, which would move the gradient-accumulation steps of a loader that "
+            "Accelerate has prepared; give fan_out the loader from before prepare()"
+        )
     checked.check_against(source)
     kind = FanOut if checked.checkpoint else _FanOutWithoutState
     return kind(Lifetime(Pipeline(adapter, resolve_devices(devices), checked)))

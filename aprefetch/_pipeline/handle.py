@@ -7,10 +7,12 @@ from typing import Any, Self
 from .. import _checks
 from .._sources.adapt import adapt
 from .._sync.threads import join, join_async
+from .._torch_private.dynamo import untraced
 from .pipeline import Lifetime, Pipeline
 from .state import decode, encode
 
 
+@untraced
 class Handle:
     """A user's hold on a pipeline."""
 
@@ -79,7 +81,7 @@ class Handle:
     def __reduce__(self) -> tuple[Any, ...]:
         pipeline = self._own_pipeline("copying")
         latest = pipeline.latest
-        has_place = latest.is_attended() or pipeline.source.keeps or pipeline.options.checkpoint
+        has_place = latest.is_attended() or pipeline.steward.keeps or pipeline.options.checkpoint
         if (latest.begun and has_place) or pipeline.is_loaded():
             raise TypeError(
                 "this stream cannot be copied or pickled, because its source is not where its "
@@ -102,13 +104,14 @@ class Handle:
 
 
 def _remake(kind: type[Handle], source: Any, devices: Any, options: Any) -> Handle:
-    return kind(Lifetime(Pipeline(adapt(source, options.restart), devices, options)))
+    return kind(Lifetime(Pipeline(adapt(source, pack=options.pack), devices, options)))
 
 
 class NotOffered(RuntimeError, AttributeError):
     """A member that this object lacks. `hasattr` says so, and a call gets the reason."""
 
 
+@untraced
 class WithoutState(Handle):
     """Hides the checkpoint methods from frameworks, which save whatever has them.
 

@@ -6,12 +6,14 @@ from typing import Generic, NoReturn, Self, TypeVar
 
 from .._sources.reader import END
 from .._sync.threads import join, join_async
+from .._torch_private.dynamo import untraced
 from .cursor import Cursor
-from .pipeline import Lifetime
+from .pipeline import Lifetime, Pipeline
 
 T_co = TypeVar("T_co", covariant=True)
 
 
+@untraced
 class _Iterator:
     """What the sync and async iterators share.
 
@@ -19,38 +21,36 @@ class _Iterator:
     the way out. Otherwise a stored exception would keep the pass, and its workers, alive.
     """
 
-    _cursor: Cursor
+    cursor: Cursor
 
     def __init__(
-        self, lifetime: Lifetime, members: Sequence[int], kind: type[Cursor], inline: bool = False
+        self, lifetime: Lifetime, members: Sequence[int], kind: type[Cursor], **how: bool
     ) -> None:
         self._lifetime = lifetime
-        self._cursor = kind(lifetime.pipeline, members, self, inline=inline)
+        self.cursor = kind(lifetime.pipeline, members, self, **how)
 
     def close(self) -> None:
         """Leave the pass, and wait for its clean-up."""
-        self._leave()
-        pipeline = self._cursor.pipeline
+        self.cursor.leave()
+        pipeline = self.cursor.pipeline
         join(pipeline.clean_up_jobs())
         if pipeline.latest.can_hand_over():
             pipeline.wait_for_source()
 
     async def aclose(self) -> None:
         """Like `close`, without blocking the loop."""
-        self._leave()
-        await join_async(self._cursor.pipeline.clean_up_jobs())
+        self.cursor.leave()
+        await join_async(self.cursor.pipeline.clean_up_jobs())
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a pass cannot be copied or pickled; save the stream's state_dict()")
 
     def __del__(self) -> None:
-        if not sys.is_finalizing() and hasattr(self, "_cursor"):
-            self._leave()
-
-    def _leave(self) -> None:
-        self._cursor.leave()
+        if not sys.is_finalizing() and hasattr(self, "cursor"):
+            self.cursor.leave()
 
 
+@untraced
 class BatchIterator(_Iterator, Generic[T_co]):
     """One pass, for `for`."""
 
@@ -59,7 +59,7 @@ class BatchIterator(_Iterator, Generic[T_co]):
 
     def __next__(self) -> T_co:
         try:
-            batch: T_co = self._cursor.next()
+            batch: T_co = self.cursor.next()
         finally:
             del self
         if batch is END:
@@ -67,6 +67,7 @@ class BatchIterator(_Iterator, Generic[T_co]):
         return batch
 
 
+@untraced
 class AsyncBatchIterator(_Iterator, Generic[T_co]):
     """One pass, for `async for`."""
 
@@ -75,7 +76,7 @@ class AsyncBatchIterator(_Iterator, Generic[T_co]):
 
     async def __anext__(self) -> T_co:
         try:
-            batch: T_co = await self._cursor.next_async()
+            batch: T_co = await self.cursor.next_async()
         finally:
             del self
         if batch is END:
@@ -83,17 +84,27 @@ class AsyncBatchIterator(_Iterator, Generic[T_co]):
         return batch
 
 
-def sync_iterator(
-    lifetime: Lifetime, members: Sequence[int], kind: type[Cursor] = Cursor
-) -> BatchIterator[T_co]:
-    source, options = lifetime.pipeline.source, lifetime.pipeline.options
-    if source.needs_a_loop():
+def refuse_if_async_only(pipeline: Pipeline) -> None:
+    if pipeline.steward.needs_a_loop:
         raise TypeError(
-            f"the source ({type(source.value).__name__}) is async-only: use `async for`, not "
-            "`for`, or pass own_loop=True"
+            f"the source ({type(pipeline.source.value).__name__}) is async-only: use `async for`, "
+            "not `for`, or pass own_loop=True"
         )
-    inline = options.depth == 0 and options.timeout is None and not source.is_async
-    iterator: BatchIterator[T_co] = BatchIterator(lifetime, members, kind, inline)
-    if inline:
-        iterator._cursor.open()
+
+
+def sync_iterator(
+    lifetime: Lifetime, members: Sequence[int], kind: type[Cursor], **how: bool
+) -> BatchIterator[T_co]:
+    refuse_if_async_only(pipeline := lifetime.pipeline)
+    source, options = pipeline.source, pipeline.options
+    may_block = options.timeout is None and not source.is_async
+    inline = may_block and options.depth == 0
+    iterator: BatchIterator[T_co] = BatchIterator(lifetime, members, kind, inline=inline, **how)
+    is_single = len(members) == len(pipeline.movers)
+    if inline or (may_block and is_single and source.has_work_in_iter()):
+        try:
+            iterator.cursor.open()
+        except BaseException:
+            iterator.cursor.leave()
+            raise
     return iterator

@@ -12,7 +12,6 @@ under the depth, so with the fetch in progress it never exceeds `max(depth, 1)`.
 
 import contextlib
 import enum
-import threading
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
@@ -23,6 +22,7 @@ from .._device.mover import Mover
 from .._device.ordering import Fence, Handover
 from .._observe import timeline
 from .._observe.meter import Meter
+from .._sync.overlap import Guard, current_guard
 from .._sync.waiting import Condition
 from .options import Options
 
@@ -71,7 +71,6 @@ class BatchQueue:
     def __init__(self, room: Condition) -> None:
         self.staged: deque[Parcel] = deque()  # on the host, for the transfer thread
         self.moving = False
-        self.transferring = threading.Lock()  # held by that thread, and never by a consumer
         self.ready: deque[Parcel] = deque()
         self.added = 0
         self.bytes_in = self.bytes_out = 0
@@ -90,7 +89,7 @@ class BatchQueue:
         self.round_gone = -1
 
 
-class State(enum.Enum):
+class Standing(enum.Enum):
     """Where a lane's consumer stands. A lane only moves down this list."""
 
     EXPECTED = "has not asked for a batch yet"
@@ -100,7 +99,7 @@ class State(enum.Enum):
     FINISHED = "has seen the source's end"
 
 
-EXPECTED, OPEN, KEPT, DROPPED, FINISHED = State
+EXPECTED, OPEN, KEPT, DROPPED, FINISHED = Standing
 
 
 class Lane:
@@ -112,6 +111,7 @@ class Lane:
         self.meter = meter
         self.state = EXPECTED
         self.holder: Callable[[], object] | None = None  # a weak reference to the user's iterator
+        self.waits: dict[object, Guard | None] = {}  # those going on, with their threads' guards
         self.taken = 0  # parcels, whether batches or errors
         self.last: tuple[int, list[Mark]] | None = None  # the round and marks delivered last
         self.skipped = False  # some batch of the pass will never be delivered
@@ -147,7 +147,7 @@ class Lane:
         if self.state is KEPT:
             return self.queue
         fresh = BatchQueue(self.queue.room)
-        fresh.round_gone = self.queue.round_gone
+        fresh.round_gone, fresh.work = self.queue.round_gone, self.queue.work
         return fresh
 
     def is_starved(self) -> bool:
@@ -179,7 +179,7 @@ class Lane:
     def open(self) -> None:
         self.state = OPEN if self.state is EXPECTED else self.state  # one step, for `close`'s sake
 
-    def leave(self, state: State) -> None:
+    def leave(self, state: Standing) -> None:
         if self.is_attended() or (self.state is KEPT and state is DROPPED):
             self.state = state
         self.meter.end()
@@ -209,6 +209,12 @@ class Lane:
         self.meter.dropped += 1
         if self.is_dropping():
             self.skipped, self.queue.round_gone = True, number
+
+    def leave_out(self, number: int, marks: list[Mark] | None) -> None:
+        """Go past a round that the consumer had before its state was saved."""
+        self.queue.round_gone = number
+        if marks is not None:
+            self.last = number, marks
 
     def start_moving(self) -> Parcel | None:
         self.queue.moving = True
@@ -259,6 +265,15 @@ class Lane:
             self._asked_for = added + 1
         queue.room.notify()
         queue.work.notify()
+
+    def begin_wait(self, wait: object) -> None:
+        self.meter.begin_wait(wait)
+        self.waits[wait] = current_guard()
+        self.queue.room.notify()
+
+    def end_wait(self, wait: object) -> None:
+        self.waits.pop(wait, None)
+        self.meter.end_wait(wait)
 
     def take(self) -> Parcel | None:
         queue = self.queue

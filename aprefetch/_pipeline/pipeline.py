@@ -20,15 +20,17 @@ import torch
 
 from .._device.cuda import make_mover
 from .._sources import turns
-from .._sources.position import Position
+from .._sources.bookmark import Bookmark
 from .._sources.source import Source
+from .._sources.steward import Steward
 from .._sync import process
 from .._sync.threads import CLOSE_WAIT, Job, Jobs
 from .._sync.waiting import on_a_loop, sleep_until
+from .._torch_private.dynamo import untraced
 from .barrier import Barrier
 from .drivers import ThreadDriver
 from .options import Options
-from .passes import Pass
+from .passes import Joining, Pass
 
 _serial = itertools.count(1)
 _inherited: list[Any] = []  # freeing these in a forked child would stop the parent's workers
@@ -44,6 +46,7 @@ class Pipeline:
 
     def __init__(self, source: Source, devices: Sequence[torch.device], options: Options) -> None:
         self.source = source
+        self.steward = Steward(source, options.restart, options.own_loop)
         self.options = options
         self.movers = [
             make_mover(device, copy_streams=options.copy_streams, pin=options.pin)
@@ -51,15 +54,15 @@ class Pipeline:
         ]
         for mover in self.movers:
             mover.keeps_arrays = options.keeps_arrays
-        source.pack, source.own_loop = options.pack, options.own_loop
-        source.to_gpu = options.pin and all(device.type == "cuda" for device in devices)
         self.loaded_epoch = 0
         self.step = 0  # batches that `steps()` has given
-        self._make_pass = partial(Pass, source, self.movers, options, f"stream {next(_serial)}")
+        self._make_pass = partial(
+            Pass, self.steward, self.movers, options, f"stream {next(_serial)}"
+        )
         self._start_afresh()
         self.latest = self._make_pass(self.barrier.changed)  # to have begun; at first, a blank one
         self.latest.close()
-        self._moved: tuple[Pass, Position] | None = None  # by `set_epoch` or `load`, after a pass
+        self._moved: tuple[Pass, Bookmark] | None = None  # by `set_epoch` or `load`, after a pass
         process.services.add(self)
 
     def next_pass(self, members: Sequence[int], holder: ref[Any]) -> Pass | None:
@@ -69,7 +72,7 @@ class Pipeline:
                     following.lanes[member].hold(holder)
             return following
 
-    def start(self, waiting: Pass, *, inline: bool) -> bool:
+    def start(self, waiting: Pass, how: Joining) -> bool:
         """Make sure that a pass runs. Return False if it must wait for those before it."""
         with self._lock:
             before = self.latest
@@ -77,16 +80,14 @@ class Pipeline:
                 if self.barrier.stragglers(waiting) or not waiting.is_attended():
                     return False
                 self.barrier.go_on_to(waiting)
-                if inline:
-                    self.source.read_inline()
                 base = self._position_for_new_pass()
                 if not before.can_hand_over():
                     before.close()
-                waiting.begin(base, before, self.jobs, inline=inline)
+                waiting.begin(base, before, self.jobs, how)
                 self.latest, self._moved = waiting, None
             if waiting not in self._launched:
-                waiting.launch(self.jobs, inline=inline)
-                self._launched = [waiting]
+                waiting.launch(self.jobs, how)
+                self._launched = [waiting] if how.asks else []
             return True
 
     def read_afresh(self, running: Pass) -> None:
@@ -120,11 +121,14 @@ class Pipeline:
         if not on_a_loop():
             sleep_until(turns.changed, is_out, perf_counter() + CLOSE_WAIT)
 
+    def has_epochs(self) -> bool:
+        return bool(self.steward.resumer.epoch_setters())
+
     def set_epoch(self, epoch: int) -> None:
         self.move_to_epoch(epoch)
-        if self.source.has_epochs():
+        if self.has_epochs():
             self.wait_for_source()
-            self.source.set_epoch(epoch)
+            self.steward.set_epoch(epoch)
             if self.options.checkpoint and self.options.restart is False and self._is_mid_epoch():
                 warnings.warn(
                     "restart=False goes on with an iterator from before this set_epoch, which a "
@@ -148,21 +152,26 @@ class Pipeline:
         with self._lock:
             self.barrier.end_all()
             position = self._position_for_new_pass()
-            if epoch != position.epoch and not self.source.keeps:
+            if epoch != position.epoch and not self.steward.keeps:
                 position = position.for_new_pass()
             self._moved = self.latest, position._replace(epoch=epoch)
 
-    def position(self) -> Position:
+    def position(self) -> Bookmark:
         position = self._position(patient=True)
         if position.at == "start" and position.state is None:
-            return position._replace(state=self.source.initial_state())
+            return position._replace(state=self.steward.initial_state())
         return position
 
-    def load(self, position: Position) -> None:
+    def load(self, position: Bookmark) -> None:
         """Go on from a position. The caller has closed the pipeline, and waited for that."""
+        if position.ahead and len(position.ahead) != len(self.movers):
+            raise ValueError(
+                f"the state is from a fan of {len(position.ahead)} members that stood at different "
+                f"batches, so it cannot go on with {len(self.movers)}"
+            )
         if any(job.thread and not job.done for job in self.jobs.alive()):
             raise RuntimeError("cannot load a state while the last pass is stuck in the source")
-        self.source.load(position)
+        self.steward.load(position)
         self._moved, self.loaded_epoch = (self.latest, position), position.epoch
 
     def is_loaded(self) -> bool:
@@ -171,28 +180,28 @@ class Pipeline:
     def abandon(self) -> None:
         """Clean up once no user can reach this pipeline."""
         driver = self.latest.producer.driver if self.latest.begun else None
-        self.source.abandon()
+        self.steward.abandon()
         will_free_it = isinstance(driver, ThreadDriver) and driver.is_alive()
         self.close()
-        if driver is not None and not will_free_it and self.source.may_own_workers():
+        if driver is not None and not will_free_it and self.steward.is_slow_to_free():
             with contextlib.suppress(RuntimeError):  # no new threads while the interpreter exits
-                self.jobs.spawn("clean-up", self.source.free_if_abandoned)
+                self.jobs.spawn("clean-up", self.steward.free_if_abandoned)
 
-    def _position(self, *, patient: bool = False) -> Position:
+    def _position(self, *, patient: bool = False) -> Bookmark:
         latest, moved = self.latest, self._moved
         return moved[1] if moved and moved[0] is latest else latest.position(patient=patient)
 
     def _is_mid_epoch(self) -> bool:
-        return self.latest.can_hand_over() and not self.source.goes_on_when_reopened()
+        return self.latest.can_hand_over() and not self.steward.goes_on_when_reopened()
 
-    def _position_for_new_pass(self) -> Position:
+    def _position_for_new_pass(self) -> Bookmark:
         position = self._position()
         if position.loaded and position.at == "last" and self.source.has_moved_on():
             return position.for_new_pass()._replace(epoch=position.epoch + 1)
         return position if position.loaded or self._goes_on() else position.for_new_pass()
 
     def _goes_on(self) -> bool:
-        return self.latest.can_hand_over() or self.source.goes_on_when_reopened()
+        return self.latest.can_hand_over() or self.steward.goes_on_when_reopened()
 
     def _start_afresh(self) -> None:
         self.jobs = Jobs()
@@ -200,24 +209,25 @@ class Pipeline:
         self._launched = []
         self._lock = threading.RLock()
 
-    def _abort(self) -> None:
+    def abort(self) -> None:
         self.close()
 
-    def _in_forked_child(self) -> None:
+    def in_forked_child(self) -> None:
         _inherited.append((self.latest, self.source.value))
         self._moved = self.latest, self._position()
         for each in (*self.barrier.passes, self.latest):
             each.disown()
-        self.source.in_forked_child()
+        self.steward.in_forked_child()
         self._start_afresh()
 
 
+@untraced
 class Lifetime:
     """Held by everything that a user holds, and by no thread, so its end is the pipeline's."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        pipeline.source.belongs_to(self)
+        pipeline.steward.belongs_to(self)
 
     def __del__(self) -> None:
         if not sys.is_finalizing():

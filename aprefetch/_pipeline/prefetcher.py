@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._device.resolve import DeviceLike
+from .._torch_private.dynamo import untraced
 from .stream import stream
 
 
+@untraced
 class DataPrefetcher:
     """One pass over `loader`, read with `.next()`. It takes the options of `stream`."""
 

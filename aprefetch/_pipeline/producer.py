@@ -1,41 +1,51 @@
 """Read one iterator over the source into the lanes.
 
-This is what a fetch does, wherever it runs; `drivers.py` runs it on a thread, in a task, or on the
+This is what a fetch does, wherever it runs; a driver runs it on a thread, in a task, or on the
 consumer's own thread. Over a source that cannot start again, a producer outlasts its pass, and the
-next pass takes it on with its queues.
+next pass takes it on with its queues and threads.
 
-Invariant: the source is touched only between `enter()` and `rest()`, or in `close`. The producer
-sets `_inside` before it looks whether it is wanted, and a consumer leaves before it looks at
-`_inside`, so at least one of them sees the other.
+Invariant: the source is touched only inside `working()`, or in `close`. The producer sets `_inside`
+before it looks whether it is wanted, and a consumer leaves before it looks at `_inside`, so at
+least one of them sees the other.
 """
 
 import contextlib
+import enum
 import inspect
-from collections.abc import Callable
-from time import perf_counter
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
+from weakref import proxy
 
-from .._batch.tree import Flat, bytes_if_simple, flatten, opaque_values
+from .._batch.normalize import Normalize
+from .._batch.tree import Flat, flatten, opaque_values
 from .._device.mover import Deferred
 from .._errors import deliverable
-from .._observe.timeline import watched
 from .._sources import turns
-from .._sources.position import Position
+from .._sources.bookmark import Bookmark
 from .._sources.reader import END, Interrupted
-from .._sources.source import Source
+from .._sources.source import Reading
+from .._sources.steward import Steward
 from .._sources.workers import workers_released
-from .._sync.threads import Jobs
-from .._sync.waiting import Condition, sleep
+from .._sync.overlap import CannotHold, Guard, Halted, Pause, Trust
+from .._sync.threads import Job, Jobs
+from .._sync.waiting import Condition
 from .audience import Audience
-from .lane import DROPPED, FINISHED, KEPT, OPEN, Lane, Mark, Parcel
-from .options import Options, warn_of_coroutines
-from .router import ROUTERS, Router
+from .lane import DROPPED, FINISHED, KEPT, Lane, Mark, Parcel
+from .options import AWAIT_REMEDY, Options
+from .router import ROUTERS
+from .waits import SourceTurns
 
 POLL = 1.0  # seconds between looks for a consumer whose finalizer was cut short by an exception
+_UNGUARDED = contextlib.nullcontext()
 
 
 class Driver(Protocol):
-    """What runs a producer."""
+    """What runs a producer. The awaits of a sync source's driver never suspend."""
+
+    job: Job | None
+    is_beside_the_step: bool
 
     def start(self) -> None:
         """Begin running. A second call does no harm."""
@@ -48,6 +58,25 @@ class Driver(Protocol):
 
     def can_run(self) -> bool: ...
 
+    async def read(self, producer: "Producer") -> Any: ...
+
+    async def close_reader(self, producer: "Producer") -> None: ...
+
+    async def send(self, producer: "Producer", batch: Any, mark: Mark | None) -> None: ...
+
+
+class Stage(enum.Enum):
+    """How far the reader has got. Only the driver moves it, and only down this list."""
+
+    UNOPENED = enum.auto()
+    OPENED = enum.auto()
+    READING = enum.auto()
+    CLOSING = enum.auto()
+    CLOSED = enum.auto()
+
+
+UNOPENED, OPENED, READING, CLOSING, CLOSED = Stage
+
 
 class Producer:
     """One reading of a source, from `iter()` to its end, its error or its being called off."""
@@ -55,34 +84,46 @@ class Producer:
     driver: Driver | None = None
 
     def __init__(
-        self, source: Source, options: Options, start: Position, audience: Audience, jobs: Jobs
+        self, steward: Steward, options: Options, start: Bookmark, audience: Audience, jobs: Jobs
     ) -> None:
-        self.source = source
+        source, forced = steward.source, options.force_overlap
+        self.steward = steward
         self.audience = audience
+        self.stage = UNOPENED
         self.stopped = False  # by closing
         self.ended = False  # no batch will follow those in the queues
         self.exhausted = False  # because the source ran out
         self.error: BaseException | None = None  # or because of this, until the pass is over
         self.last_mark: Mark | None = None
-        self.opened = False
-        self.reader = source.reader(self, jobs)
+        self.pauses: deque[Pause] = deque()  # for a waiting consumer to take
+        self.transfers: dict[int, Job] = {}  # by member
+        trust = Trust("the source", known=source.is_harmless, forced=forced)
+        self.guard = Guard(trust, SourceTurns(proxy(self)))
+        is_ours = type(options.transform) is Normalize
+        self.transform_trust = Trust("the transform", forced=forced or is_ours)
+        to_gpu = options.pin and all(lane.mover.device.type == "cuda" for lane in audience.lanes)
+        self.reader = source.reader(Reading(self, jobs, to_gpu))
+        snapshot = not source.fresh if options.snapshot is None else options.snapshot
+        self.router = ROUTERS[options.mode](len(audience.lanes), options, snapshot, start.ahead)
         self._options = options
         self._start = start
         self._count = start.batch
-        self._first = True  # read
-        self._inside = self._closing = self._closed = False
-        snapshot = not source.fresh if options.snapshot is None else options.snapshot
-        self.router = ROUTERS[options.mode](len(audience.lanes), options, snapshot)
-        has_work = snapshot or options.checkpoint or options.keep_on_host
-        self._may_relay = not has_work and type(self.router) is Router
+        self._inside = self._has_noted_loss = False
         turns.enter(self, source.value)
 
     # Questions, which any thread may ask.
 
+    def was_opened(self) -> bool:
+        return self.stage is not UNOPENED
+
     def keeps(self) -> bool:
         """Tell whether a consumer that leaves will find its batches in the next pass."""
         finished = any(lane.state is FINISHED for lane in self.audience.lanes)
-        return self.source.keeps and not (finished or self.stopped)
+        return self.steward.keeps and not (finished or self.stopped)
+
+    def keeps_batches(self) -> bool:
+        is_paused = not self.audience.present and self.keeps()
+        return is_paused and (self._inside or any(map(Lane.is_owed, self.audience.lanes)))
 
     def is_wanted(self) -> bool:
         return bool(self.audience.present) and not (self.ended or self.stopped)
@@ -94,33 +135,39 @@ class Producer:
         return self.ended or self.exhausted or self.is_over()
 
     def is_leaving(self) -> bool:
-        if self._closed or self.driver is None or not self.driver.is_alive():
+        if self.stage is CLOSED or self.driver is None or not self.driver.is_alive():
             return False
-        return not self.is_wanted() if self._inside else self.opened and self.is_done()
+        return not self.is_wanted() if self._inside else self.was_opened() and self.is_done()
 
     def can_run(self) -> bool:
+        if self.guard.is_parked and not self.is_done():
+            return False
         return self.driver is not None and self.driver.can_run()
 
     def delivery(self) -> Callable[[], tuple[int, bool]] | None:
         lane, *others = self.audience.lanes
-        if others or self._options.checkpoint or self.source.keeps:  # a mark is of what was read
+        if others or self._options.checkpoint or self.steward.keeps:  # a mark is of what was read
             return None
         return lambda: (lane.taken, lane.state is FINISHED)
 
     def blocker(self) -> Condition | None:
         """Return what the next fetch has to wait for, if anything."""
-        if not self.opened:
-            for earlier in turns.owners(self.source.value, before=self):
-                if earlier.is_leaving() and earlier.can_run():
-                    return turns.changed
+        if self.stage is UNOPENED:
+            if any(each.is_leaving() and each.can_run() for each in self._earlier_readers()):
+                return turns.changed
+            if not self.audience.was_asked:  # the consumer waits only for `iter()`
+                return None if self.is_wanted() and self._may_call() else self.audience.room
         return None if self.may_fetch() else self.audience.room
 
     def may_fetch(self) -> bool:
-        lanes = self.audience.lanes
-        if not self.is_wanted() or self.router.full_lane(lanes) is not None:
+        audience = self.audience
+        if not (self.is_wanted() and audience.was_asked):
             return False
+        lanes = audience.lanes
         # A dropping lane always has room, and is struck off the audience only a moment later.
-        return not all(map(Lane.is_dropping, lanes))
+        if self.router.full_lane(lanes) is not None or all(map(Lane.is_dropping, lanes)):
+            return False
+        return self._may_call()
 
     def has_work(self) -> bool:
         return self.is_done() or self.blocker() is None or self.is_untidy()
@@ -137,9 +184,6 @@ class Producer:
 
     # Orders, which any thread may give.
 
-    def serve(self, audience: Audience) -> None:
-        self.audience = audience
-
     def stop(self) -> None:
         self.stopped = True
         self.settle()
@@ -153,14 +197,13 @@ class Producer:
     def settle(self, *, slow_too: bool = False) -> None:
         """Draw the consequences of the lanes' states, and wake whoever they concern."""
         self.audience.discard(keeps=self.keeps(), slow_too=slow_too)
-        if self.audience.was_cut_short():
-            self.source.note_lost_batches(self)
+        self._note_loss()
         self.wake()
 
     def tidy(self) -> None:
         """Do, on one of our threads, what the consumers that have left did not."""
         audience = self.audience
-        if self.source.is_abandoned():
+        if self.steward.is_abandoned():
             audience.leave(audience.lanes, DROPPED)
             self.stopped = True
         audience.leave(filter(Lane.is_deserted, audience.lanes), KEPT)
@@ -169,7 +212,7 @@ class Producer:
         self.settle(slow_too=True)
 
     def wake(self) -> None:
-        self.audience.room.notify()
+        self.audience.wake()
         if not self.is_wanted():
             self.reader.interrupt(self.is_done())
         if self.is_done():
@@ -181,108 +224,57 @@ class Producer:
 
     # The driver's steps.
 
-    def enter(self) -> None:
-        self._inside = True
-
-    def rest(self) -> None:
-        if not (self.is_wanted() or self.is_done()):
-            self.source.leave()
-        self._inside = False
-        turns.changed.notify()
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            self._inside = True
+            yield
+        finally:
+            if not (self.is_wanted() or self.is_done()):
+                self.steward.leave()
+            self._inside = False
+            turns.changed.notify()
 
     def is_inside(self) -> bool:
         return self._inside
 
-    def open(self) -> None:
-        start = self._start
-        if start.loaded and start.at == "last":  # this epoch comes once more, with no batches
-            self.exhausted = True
-            return self.finish()
-        with self.audience.times.start_up:
-            self.source.open(self.reader, start if self._options.checkpoint else None)
-        self.opened = True
-        return None
-
-    def unless_abandoned(self) -> contextlib.suppress:
-        """Ignore an error of the first read, if that is only to finish an abandoned epoch."""
-        is_old = self._first and self._start.loaded and self._start.at == "abandoned"
-        return contextlib.suppress(*[Exception] * is_old)
-
-    def must_reopen(self, batch: Any) -> bool:
-        """Look at what a read gave. After a load, the first may belong to the epoch before."""
-        if not self._first:
-            return False
-        self._first = False
-        self.source.check_for_lost_batches()
-        is_old = self._start.loaded and self._start.at in ("end", "abandoned")
-        return is_old and self.source.must_reopen(self._start, batch)
-
-    def reopen(self, first: Any) -> None:
-        self.source.before_reopening(self._start, first)
-        self.reader.open(self.source.value)
-
-    def mark(self) -> Mark | None:
-        self._count += 1
-        return Mark(self._count, self.source.save()) if self._options.checkpoint else None
-
-    def fetch(self) -> None:
-        """Read one batch from a sync source, and send it."""
-        if not self.opened:
-            return self.open()
-        reader = self.reader
-        with self.audience.times.fetch:
-            batch = self._read_first() if self._first else reader.read()
-            mark = None if batch is END else self.mark()
-        return self._finish_fetch(batch, mark)
-
-    def relay(self) -> None:
-        """Fetch as `fetch` does, in fewer steps, for as long as batches need no work at all."""
-        audience, router, read = self.audience, self.router, self.reader.read
-        lane, watch = audience.lanes[0], audience.times.fetch
-        if not (self._may_relay and audience.takes_as_is and lane.meter.batches) or self._first:
-            return None
-
-        def has_news() -> bool:
-            return lane.has_room() or lane.state is not OPEN or self.ended or self.stopped
-
-        while lane.state is OPEN and not (self.ended or self.stopped or watched()):
-            if not lane.has_room():
-                if sleep((audience.room,), has_news, perf_counter() + POLL, self.reader.bell):
-                    continue
-                return None
-            watch.since = started = perf_counter()
-            try:
-                batch = read()
-            finally:
-                watch.since = 0.0
-                watch.total += perf_counter() - started
-            watch.batch += 1
-            if (nbytes := bytes_if_simple(batch)) is None or self.audience is not audience:
-                return self._finish_fetch(batch, None)
-            parcel = Parcel(batch, nbytes)
-            parcel.round = router.routed
-            router.routed += 1
-            lane.put(parcel, False)
-        return None
+    async def fetch(self, driver: Driver) -> None:
+        """Open the source, or read one batch from it and send that."""
+        if self.stage is UNOPENED:
+            with self.guard.starting() if driver.is_beside_the_step else _UNGUARDED:
+                return self._open()
+        with self.audience.times.fetch, self.guard if driver.is_beside_the_step else _UNGUARDED:
+            batch = await (driver.read(self) if self.stage is READING else self._read_first(driver))
+            self._count += batch is not END
+            wants_mark = self._options.checkpoint and batch is not END
+            mark = Mark(self._count, self.steward.source.save()) if wants_mark else None
+        if batch is not END:
+            return await driver.send(self, batch, mark)
+        self.exhausted = True
+        await self.close(driver)  # first, so that the source is free once the consumer sees the end
+        return self.finish()
 
     def send(self, batch: Any, flat: Flat | None, mark: Mark | None) -> None:
         router, audience = self.router, self.audience
         chosen = router.choose(audience.lanes)
         with audience.times.staging:
             flat = flat or flatten(batch)
+            if flat.has_objects:
+                _refuse_coroutines(flat)
             if not audience.times.staging.batch:
                 audience.times.describe(flat.leaves)
-                if any(map(inspect.iscoroutine, opaque_values(flat.spec))):
-                    warn_of_coroutines("the source yields coroutines")
             parcels = router.stage(batch, flat, audience.lanes, chosen)
         self.last_mark = mark
         self._put(router.number(audience.lanes, chosen, parcels, mark))
 
     def handle(self, error: BaseException) -> None:
         """Deal with what a fetch raised: in the place of a batch, or as the end."""
-        if isinstance(error, Interrupted):
+        if isinstance(error, Halted):
+            self.steward.note_lost_batches()
+        if isinstance(error, Interrupted | Halted):
             return
-        survives = self.opened and isinstance(error, Exception) and self.reader.survives(error)
+        may_go_on = isinstance(error, Exception) and not isinstance(error, CannotHold)
+        survives = self.was_opened() and may_go_on and self.reader.survives(error)  # type: ignore[arg-type]
         with workers_released(error):
             if survives or (survives is None and self._options.after_error == "continue"):
                 self._send_error(deliverable(error, "the source"))
@@ -295,37 +287,58 @@ class Producer:
         for lane in self.audience.lanes:
             lane.queue.arrival.notify()
 
-    def close(self) -> None:
+    async def close(self, driver: Driver) -> None:
         """Get out of the source for good."""
-        if self._closing:
+        if self.stage in (CLOSING, CLOSED):
             return
+        was_opened = self.was_opened()
         try:
-            self._closing = True
-            with self.source.teardown_errors_as_warnings():
-                self.reader.close()
+            self.stage = CLOSING
+            await driver.close_reader(self)
+        except Exception as error:  # the pass is over, so there is no consumer to raise it in
+            message = f"closing the source's iterator raised {error!r}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         finally:
-            self.settle()  # notes any lost batches, before the next reader looks
-            if self.opened:
-                self.source.leave()
-            self._closed = True
+            self._note_loss()  # before the next reader looks
+            if was_opened:
+                self.steward.leave()
+            self.stage = CLOSED
             turns.changed.notify()
 
-    def _finish_fetch(self, batch: Any, mark: Mark | None) -> None:
-        if batch is not END:
-            return self.send(batch, None, mark)
-        self.exhausted = True
-        self.close()  # first, so that the source is free once the consumer sees the end
-        return self.finish()
+    def _may_call(self) -> bool:
+        driver = self.driver
+        return driver is None or not driver.is_beside_the_step or self.guard.may_call()
 
-    def _read_first(self) -> Any:
-        batch = END
-        with self.unless_abandoned():
-            batch = self.reader.read()
-        if not self.must_reopen(batch):
+    def _earlier_readers(self) -> list[turns.Owner]:
+        return turns.owners(self.steward.source.value, before=self)
+
+    def _open(self) -> None:
+        start = self._start
+        if start.loaded and start.at == "last":  # this epoch comes once more, with no batches
+            self.exhausted = True
+            return self.finish()
+        if any(each.keeps_batches() for each in self._earlier_readers()):
+            self.steward.refuse_gap()
+        with self.audience.times.start_up:
+            self.steward.open(self.reader, start if self._options.checkpoint else None)
+        self.stage = OPENED
+        return self.audience.lanes[0].queue.arrival.notify()
+
+    async def _read_first(self, driver: Driver) -> Any:
+        """After a load, the first read may belong to the epoch before."""
+        resumer, batch, self.stage = self.steward.resumer, END, READING
+        with contextlib.suppress(*[Exception] * resumer.finishes_abandoned_epoch()):
+            batch = await driver.read(self)
+        if not resumer.must_reopen(batch):
             return batch
-        self.reader.close()
-        self.reopen(batch)
-        return self.reader.read()
+        await driver.close_reader(self)
+        resumer.reopen(self.reader, batch)
+        return await driver.read(self)
+
+    def _note_loss(self) -> None:
+        if not self._has_noted_loss and self.audience.was_cut_short():
+            self._has_noted_loss = True
+            self.steward.note_lost_batches()
 
     def _lane_in_the_way(self) -> Lane | None:
         """Return a lane whose kept batches block the fetch that another consumer waits for."""
@@ -351,3 +364,10 @@ class Producer:
         for member, parcel in parcels:
             parcel.late = audience.moves_late or type(parcel.batch) is Deferred
             audience.lanes[member].put(parcel, audience.transfers[member])
+
+
+def _refuse_coroutines(flat: Flat) -> None:
+    if coroutines := list(filter(inspect.iscoroutine, opaque_values(flat.spec))):
+        for coroutine in coroutines:
+            coroutine.close()
+        raise TypeError(f"the source yields coroutines, {AWAIT_REMEDY}")

@@ -46,7 +46,7 @@ class RoundCursor(Cursor):
         if lacking and (not ended or any(lane.queue.held() for lane in lacking)):
             return NOT_YET
         taken = self._take_from([lane for lane in self._lanes if lane not in lacking])
-        if len(taken) < len(heads) and self._is_out():  # closing has emptied some lanes
+        if len(taken) < len(heads) and self.is_out():  # closing has emptied some lanes
             for lane, parcel in taken:
                 lane.drop(parcel) if lane.is_dropping() else lane.put_back(parcel)
             return NOT_YET

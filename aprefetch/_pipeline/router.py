@@ -7,9 +7,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+from .._batch.objects import with_own_objects
 from .._batch.parts import mark_on_host
-from .._batch.rows import count_rows, split
-from .._batch.tensors import count_bytes
+from .._batch.split import Splitter, count_rows
 from .._batch.tree import Flat, flatten
 from .lane import OPEN, Lane, Mark, Parcel
 from .options import Options
@@ -20,10 +20,13 @@ Parcels = Sequence[Parcel | None]  # one per chosen lane; None where the batch i
 class Router:
     """Gives batch `i` to lane `i % n`."""
 
-    def __init__(self, members: int, options: Options, snapshot: bool) -> None:
+    def __init__(
+        self, members: int, options: Options, snapshot: bool, ahead: Sequence[int]
+    ) -> None:
         self.routed = 0
         self._options = options
         self._snapshot = snapshot
+        self._ahead = ahead  # per member, the first rounds that it has had already
         self._everyone = range(members)
         self._alone = [(member,) for member in self._everyone]
         self._per_round = members  # batches
@@ -55,7 +58,9 @@ class Router:
             self._marks.append(mark)
         self.routed += 1
         for member, parcel in zip(chosen, parcels, strict=True):
-            if parcel is None:
+            if self._ahead and number < self._ahead[member]:
+                lanes[member].leave_out(number, self._marks)
+            elif parcel is None:
                 lanes[member].pass_over(number)
             else:
                 parcel.round, parcel.marks = number, self._marks
@@ -70,10 +75,12 @@ class Router:
             lanes[self._withheld.pop()[0]].pass_over(self.routed // self._per_round)
 
     def _parcel(self, batch: Any, flat: Flat, lane: Lane, shared: bool) -> Parcel:
+        if flat.has_objects and (self._snapshot or shared):
+            batch, flat = with_own_objects(batch, flat)
         if self._options.keep_on_host and not flat.on_host:
             mark_on_host(flat, self._options.keep_on_host, must_exist=not self.routed)
         staged = lane.mover.stage(batch, flat, self._snapshot, shared)
-        parcel = Parcel(staged, count_bytes(flat.leaves))
+        parcel = Parcel(staged, flat.count_bytes())
         if stray := lane.mover.find_stray(batch, flat, self._options.keep_on_host):
             if self._options.transform is None:
                 lane.mover.report(stray)
@@ -85,8 +92,10 @@ class Router:
 class FirstFree(Router):
     """Gives each batch to the open lane with the least to do."""
 
-    def __init__(self, members: int, options: Options, snapshot: bool) -> None:
-        super().__init__(members, options, snapshot)
+    def __init__(
+        self, members: int, options: Options, snapshot: bool, ahead: Sequence[int]
+    ) -> None:
+        super().__init__(members, options, snapshot, ahead)
         self._per_round = 1
         self._chosen = self._alone[0]
 
@@ -120,8 +129,10 @@ def _backlog(lane: Lane) -> tuple[int, bool, int]:
 class Broadcast(Router):
     """Gives each batch to every lane. GPUs share one staged copy."""
 
-    def __init__(self, members: int, options: Options, snapshot: bool) -> None:
-        super().__init__(members, options, snapshot)
+    def __init__(
+        self, members: int, options: Options, snapshot: bool, ahead: Sequence[int]
+    ) -> None:
+        super().__init__(members, options, snapshot, ahead)
         self._per_round = 1
 
     def choose(self, lanes: list[Lane]) -> Sequence[int]:
@@ -144,6 +155,12 @@ class Broadcast(Router):
 class Split(Broadcast):
     """Gives every lane some rows of each batch."""
 
+    def __init__(
+        self, members: int, options: Options, snapshot: bool, ahead: Sequence[int]
+    ) -> None:
+        super().__init__(members, options, snapshot, ahead)
+        self._splitter = Splitter(members)
+
     def stage(self, batch: Any, flat: Flat, lanes: list[Lane], chosen: Sequence[int]) -> Parcels:
         if (rows := count_rows(flat)) < len(lanes):
             if self._options.drop_last:
@@ -154,7 +171,7 @@ class Split(Broadcast):
             )
         return [
             None if lane.is_dropping() else self._parcel(part, flatten(part), lane, shared=True)
-            for lane, part in zip(lanes, split(flat, len(lanes)), strict=True)
+            for lane, part in zip(lanes, self._splitter.split(flat), strict=True)
         ]
 
 

@@ -4,16 +4,17 @@ import copy
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from .._sources.position import Phase, Position
+from .._sources.bookmark import Bookmark, Phase
 
-VERSION = 2
+VERSION = 3
 _KEYS = {
     1: ("version", "epoch", "at", "source"),
     2: ("version", "epoch", "at", "source", "batch", "step"),
+    3: ("version", "epoch", "at", "source", "batch", "step", "ahead"),
 }
 
 
-def encode(position: Position, step: int) -> dict[str, Any]:
+def encode(position: Bookmark, step: int) -> dict[str, Any]:
     return {
         "version": VERSION,
         "epoch": position.epoch,
@@ -21,10 +22,11 @@ def encode(position: Position, step: int) -> dict[str, Any]:
         "source": copy.deepcopy(position.state),
         "batch": position.batch,
         "step": step,
+        "ahead": list(position.ahead),
     }
 
 
-def decode(state: Any) -> tuple[Position, int]:
+def decode(state: Any) -> tuple[Bookmark, int]:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not a {type(state).__name__}")
     version = state.get("version", VERSION)
@@ -38,13 +40,16 @@ def decode(state: Any) -> tuple[Position, int]:
             f"the state has the keys {list(state)}, not version {version}'s {list(_KEYS[version])}"
             "; it must come from the stream's state_dict(), not the source's"
         )
-    state = {"batch": 0, "step": 0} | dict(state)  # version 1 did not count
+    state = {"batch": 0, "step": 0, "ahead": []} | dict(state)  # which earlier versions lack
     for key in ("epoch", "batch", "step"):
         if type(state[key]) is not int or state[key] < 0:
             raise ValueError(f"the state's {key} must be a whole number, not {state[key]!r}")
+    ahead = state["ahead"]
+    if type(ahead) is not list or any(type(count) is not int or count < 0 for count in ahead):
+        raise ValueError(f"the state's 'ahead' must be a list of whole numbers, not {ahead!r:.60}")
     if (at := state["at"]) not in get_args(Phase):
         raise ValueError(f"the state's 'at' must be one of {get_args(Phase)}, not {at!r}")
     if at != "start" and state["source"] is None:
         raise ValueError("the state is from inside or after a pass, but its 'source' is None")
     source = copy.deepcopy(state["source"])
-    return Position(state["epoch"], at, source, state["batch"], loaded=True), state["step"]
+    return Bookmark(state["epoch"], at, source, state["batch"], True, tuple(ahead)), state["step"]

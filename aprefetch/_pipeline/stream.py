@@ -1,7 +1,7 @@
 """`stream`: a fan-out to one device."""
 
 import inspect
-from collections.abc import AsyncIterable, Callable, Collection, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 from dataclasses import replace
 from typing import Any, Generic, TypeVar, Unpack, overload
 
@@ -12,16 +12,18 @@ from .. import _checks
 from .._device.resolve import DeviceLike, resolve_device
 from .._observe.stats import Stats, summarize
 from .._sources.adapt import adapt
-from .._sources.frameworks import warn_if_being_rebuilt, warn_if_unsharded
-from .._sources.ours import Prefetched
+from .._sources.frameworks import refuse_if_being_rebuilt, refuse_if_unsharded
 from .._sources.source import Source
 from .._sources.traits import is_from_accelerate
+from .._torch_private.dynamo import untraced
 from .cursor import Cursor
+from .first_free import FirstFreeCursor
 from .handle import Handle, WithoutState
 from .iterators import AsyncBatchIterator, BatchIterator, sync_iterator
-from .options import AfterError, Options, StreamKeywords
+from .nested import StreamSource
+from .options import KEYWORDS, StreamKeywords, options_for
 from .pipeline import Lifetime, Pipeline
-from .steps import Steps
+from .steps import OpenEpoch, Steps
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -29,13 +31,15 @@ T_co = TypeVar("T_co", covariant=True)
 _LOADER_ATTRIBUTES = set(inspect.signature(DataLoader).parameters) - {"shuffle"}
 
 
-class Stream(Handle, Prefetched, Generic[T_co]):
+@untraced
+class Stream(Handle, Generic[T_co]):
     """Batches, prefetched onto a device. Each `async for`, or plain `for`, is one pass."""
 
     def __init__(self, lifetime: Lifetime, member: int = 0) -> None:
         super().__init__(lifetime)
         self._member = member
-        self._warned_unsharded = False
+        self._epoch = OpenEpoch()
+        self._cursor = FirstFreeCursor if self._pipeline.options.mode == "first_free" else Cursor
 
     @property
     def device(self) -> torch.device:
@@ -50,11 +54,11 @@ class Stream(Handle, Prefetched, Generic[T_co]):
 
     def __iter__(self) -> BatchIterator[T_co]:
         self._check_sharding()
-        return sync_iterator(self._lifetime, [self._member])
+        return sync_iterator(self._lifetime, [self._member], self._cursor)
 
     def __aiter__(self) -> AsyncBatchIterator[T_co]:
         self._check_sharding()
-        return AsyncBatchIterator(self._lifetime, [self._member], Cursor)
+        return AsyncBatchIterator(self._lifetime, [self._member], self._cursor)
 
     def __repr__(self) -> str:
         return f"<aprefetch.Stream of {type(self.source).__name__} to {self.device}>"
@@ -62,10 +66,10 @@ class Stream(Handle, Prefetched, Generic[T_co]):
     def __getattr__(self, name: str) -> Any:
         """Offer the source's loader attributes and `set_epoch`, where it has them."""
         if name == "worker_init_fn":
-            warn_if_being_rebuilt(self._would_be_lost())
+            refuse_if_being_rebuilt(self._would_be_lost())
         if name in _LOADER_ATTRIBUTES:
             return getattr(self._own_pipeline(name).source.value, name)
-        if name == "set_epoch" and self._own_pipeline(name).source.has_epochs():
+        if name == "set_epoch" and self._own_pipeline(name).has_epochs():
             return self._set_epoch
         return self.__getattribute__(name)  # which fails again, and says why
 
@@ -75,14 +79,18 @@ class Stream(Handle, Prefetched, Generic[T_co]):
         It calls `set_epoch` between epochs, and counts on from a loaded state or an earlier call.
         """
         stop = None if stop is None else _checks.whole_number("stop", stop, 0)
-        return Steps(self, self._own_pipeline("steps()"), stop)
+        self._own_pipeline("steps()")
+        self._check_sharding()
+        return Steps(self, self._lifetime, self._epoch, stop)
 
     def _would_be_lost(self) -> list[str]:
         moves = self.device.type != "cpu" and not is_from_accelerate(self.source)
         return ["device"] * moves + ["transform"] * (self._pipeline.options.transform is not None)
 
     def _check_sharding(self) -> None:
-        self._warned_unsharded = self._warned_unsharded or warn_if_unsharded(self.source)
+        source = self.source
+        if not (self._pipeline.options.sharded or self._pipeline.source.is_shared):
+            source._check_sharding() if isinstance(source, Stream) else refuse_if_unsharded(source)
 
     def _set_epoch(self, epoch: int) -> None:
         self._pipeline.set_epoch(_checks.whole_number("epoch", epoch, 0))
@@ -93,12 +101,14 @@ class Stream(Handle, Prefetched, Generic[T_co]):
         lane = pipeline.latest.lanes[self._member]
         doomed = lane.queue.held() if lane.is_dropping() else 0
         in_fan = len(pipeline.movers) > 1
-        return summarize(lane.meter, self.source, pipeline.options, in_fan=in_fan, doomed=doomed)
+        held = pipeline.latest.held_back()
+        return summarize(lane.meter, pipeline.source, pipeline.options, held, in_fan, doomed)
 
-    def _inner_source(self) -> Source:
-        return self._pipeline.source
+    def __aprefetch_source__(self) -> Source:
+        return StreamSource(self, self._pipeline)
 
 
+@untraced
 class _StreamWithoutState(WithoutState, Stream[T_co]):
     """A stream made without `checkpoint=True`."""
 
@@ -136,23 +146,11 @@ def stream(
 ) -> Stream[U]: ...
 
 
+@untraced
 def stream(
     source: Iterable[Any] | AsyncIterable[Any],
     device: DeviceLike = None,
-    *,
-    depth: int = 8,
-    max_bytes: int | None = 512 * 2**20,
-    copy_streams: int = 2,
-    transform: Callable[[Any], Any] | None = None,
-    keep_on_host: Collection[str | int] = (),
-    snapshot: bool | None = None,
-    pin: bool = True,
-    timeout: float | None = None,
-    checkpoint: bool = False,
-    pack: bool = True,
-    restart: bool | None = None,
-    after_error: AfterError = "stop",
-    own_loop: bool = False,
+    **options: Any,
 ) -> Stream[Any]:
     """Read `source` ahead, off the event loop, and deliver its batches on `device`.
 
@@ -170,28 +168,22 @@ def stream(
         checkpoint: Follow the source's state, for `state_dict()`.
         pack: A DataLoader's workers send their batches through reusable shared memory.
         restart: After an early end, True calls `iter()` again, and False goes on with the batches
-            read ahead. None goes on only if the source is its own iterator.
-        after_error: "continue" goes on after an error of a fetch or the transform.
+            read ahead. None does what the source is known to need, and otherwise refuses.
+        after_error: "stop" ends the pass at an error of a fetch or the transform.
         own_loop: Read an async source on a private loop, which runs while a step blocks yours.
+        force_overlap: Run the source and transform beside the step even if they draw from a global
+            generator or call a collective.
+        sharded: The source gives each rank what it should get, with no help from a framework.
     """
-    options = Options(
-        depth=depth,
-        max_bytes=max_bytes,
-        copy_streams=copy_streams,
-        transform=transform,
-        keep_on_host=keep_on_host,
-        snapshot=snapshot,
-        pin=pin,
-        timeout=timeout,
-        checkpoint=checkpoint,
-        pack=pack,
-        restart=restart,
-        after_error=after_error,
-        own_loop=own_loop,
-    ).checked()
-    adapter = adapt(source, options.restart)
-    options.check_against(source)
-    kind: type[Stream[Any]] = Stream if checkpoint else _StreamWithoutState
+    checked = options_for("stream", options)
+    adapter = adapt(source, pack=checked.pack)
+    checked.check_against(source)
+    kind: type[Stream[Any]] = Stream if checked.checkpoint else _StreamWithoutState
     if is_from_accelerate(source):
-        options, kind = replace(options, depth=0), Stream if checkpoint else _PreparedStream
-    return kind(Lifetime(Pipeline(adapter, [resolve_device(device)], options)))
+        checked, kind = replace(checked, depth=0), Stream if checked.checkpoint else _PreparedStream
+    return kind(Lifetime(Pipeline(adapter, [resolve_device(device)], checked)))
+
+
+_signature = inspect.signature(stream)
+_parameters = [*list(_signature.parameters.values())[:-1], *KEYWORDS.values()]
+vars(stream)["__signature__"] = _signature.replace(parameters=_parameters)  # for help()

@@ -16,6 +16,7 @@ from .._device.modes import Modes
 from .._device.ordering import current_streams, made_current
 from .._sources.reader import END, AsyncReader
 from .._sync.executor import Executor
+from .._sync.overlap import Trust, watch_this_thread
 from .._sync.threads import Job, Jobs
 from .._sync.waiting import call_on_loop, sleep_async, wait_for_future
 from .lane import Mark
@@ -30,6 +31,7 @@ class TaskDriver:
     """Reads an async source in a task."""
 
     job: Job | None = None
+    is_beside_the_step = False
 
     def __init__(
         self, producer: Producer, jobs: Jobs, modes: Modes, loop: asyncio.AbstractEventLoop
@@ -44,7 +46,7 @@ class TaskDriver:
 
     def start(self) -> None:
         if self.job is None and self._producer is not None:
-            context, _ = self._producer.source.context()
+            context, _ = self._producer.steward.context()
             task = self.loop.create_task(self._run(), context=context)
             # A loop that closes without cancelling its tasks need not hear about this one.
             task._log_destroy_pending = False  # type: ignore[attr-defined]
@@ -83,8 +85,7 @@ class TaskDriver:
             self._task = None
 
     async def _serve(self, producer: Producer) -> None:
-        reader, fetches = producer.reader, 0
-        assert isinstance(reader, AsyncReader)
+        fetches = 0
         while not producer.is_done() and producer.driver is self:
             try:
                 if (blocker := producer.blocker()) is not None:
@@ -94,7 +95,7 @@ class TaskDriver:
                 elif (fetches := fetches + 1) % _FETCHES_PER_TURN == 0:
                     await asyncio.sleep(0)
                 else:
-                    await self._fetch(producer, reader)
+                    await self._fetch(producer)
             except asyncio.CancelledError as error:
                 if not (producer.is_wanted() or producer.is_done()):
                     return  # parked, and its loop is shutting down; another loop may go on
@@ -104,40 +105,24 @@ class TaskDriver:
                     raise  # the garbage collector is closing this task
                 producer.handle(error)
         if producer.driver is self:
-            with producer.source.teardown_errors_as_warnings():
-                await reader.aclose()
-            producer.close()
+            await producer.close(self)
             producer.finish()
-            producer.wake()
+            producer.settle()
 
-    async def _fetch(self, producer: Producer, reader: AsyncReader) -> None:
-        producer.enter()
-        try:
-            if not producer.is_wanted():
-                return None
-            producer.source.run_queued()
-            if not producer.opened:
-                _refuse_if_cancelled(producer.source.value)
-                return producer.open()
-            with producer.audience.times.fetch:
-                batch = END
-                with producer.unless_abandoned():
-                    batch = await self._read(producer, reader)
-                if producer.must_reopen(batch):
-                    await reader.aclose()
-                    producer.reopen(batch)
-                    batch = await self._read(producer, reader)
-                mark = None if batch is END else producer.mark()
-            if batch is END:
-                producer.exhausted = True
-                producer.finish()
-            else:
-                await self._send(producer, batch, mark)
-        finally:
-            producer.rest()
+    async def _fetch(self, producer: Producer) -> None:
+        with producer.working():
+            if producer.is_wanted():
+                producer.steward.run_queued()
+                if not producer.was_opened():
+                    _refuse_if_cancelled(producer.steward.source.value)
+                await producer.fetch(self)
 
-    async def _read(self, producer: Producer, reader: AsyncReader) -> Any:
-        self._reading = True
+    async def close_reader(self, producer: Producer) -> None:
+        assert isinstance(producer.reader, AsyncReader)
+        await producer.reader.aclose()
+
+    async def read(self, producer: Producer) -> Any:
+        reader, self._reading = producer.reader, True
         try:
             if producer.is_done():  # since before `wake` could see that we were reading
                 raise asyncio.CancelledError
@@ -152,7 +137,7 @@ class TaskDriver:
         finally:
             self._reading = False
 
-    async def _send(self, producer: Producer, batch: Any, mark: Mark | None) -> None:
+    async def send(self, producer: Producer, batch: Any, mark: Mark | None) -> None:
         flat = flatten(batch)
         on_host = all(leaf.is_cpu for leaf in flat.leaves)
         uses_gpu = any(lane.mover.slots for lane in producer.audience.lanes)
@@ -181,22 +166,25 @@ class TaskDriver:
 class OwnLoopDriver(TaskDriver):
     """Reads an async source on its private loop, which a thread runs for as long as the task."""
 
+    is_beside_the_step = True
+
     def __init__(self, producer: Producer, jobs: Jobs, modes: Modes) -> None:
-        self._private = producer.source.private_loop()
+        self._private = producer.steward.private_loop()
         self._claim = threading.Lock()  # an interrupted `start` is repeated, and both may succeed
         super().__init__(producer, jobs, modes, self._private.loop)
 
     def start(self) -> None:
         if self.job is None and self._producer is not None:
-            source = self._producer.source
-            work = partial(self._run_loop, source.context()[0])
+            producer = self._producer
+            work = partial(self._run_loop, producer.steward.context()[0], producer.guard.trust)
             self.job = self._jobs.spawn("source loop", work)
 
     def can_run(self) -> bool:
         return self.is_alive()
 
-    def _run_loop(self, context: contextvars.Context) -> None:
+    def _run_loop(self, context: contextvars.Context, trust: Trust) -> None:
         if self._claim.acquire(blocking=False):
+            watch_this_thread(trust)
             with self.modes.applied():
                 self._private.run(self._run(), context)
 

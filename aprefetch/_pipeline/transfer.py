@@ -11,58 +11,71 @@ from .._device.modes import autocast_off
 from .._device.ordering import Fence
 from .._device.pinned import pinned_bytes
 from .._errors import deliverable
+from .._sync.overlap import CannotHold, Guard, watch_this_thread
 from .._sync.waiting import sleep
-from .._torch_private import default_device, default_device_set
+from .._torch_private.tensors import default_device_set
 from .lane import Lane, Parcel
 from .options import Options
-from .producer import POLL
+from .producer import POLL, Producer
+from .waits import TransformTurns
 
 
 class Transfer:
-    """The work of a lane's transfer thread, which ends when the lane's consumer leaves."""
+    """The work of one member's transfer thread, which lasts as long as its producer."""
 
-    def __init__(self, lane: Lane, options: Options, tidy: Callable[[], None]) -> None:
-        self._lane = lane
-        self._options = options
-        self._tidy = tidy
-        self._set_up_thread = lane.mover.thread_setup()
-        self._default_device = default_device()
+    def __init__(self, producer: Producer, member: int, options: Options) -> None:
+        self._producer, self._member, self._options = producer, member, options
+        self._turns = TransformTurns(producer, member)
+        self._guard = Guard(producer.transform_trust, self._turns)
+        self._set_up_thread = self._lane().mover.thread_setup()
 
     def run(self) -> None:
-        lane = self._lane
-        with lane.queue.transferring:  # the last pass's thread may still have a batch in hand
-            try:
-                self._set_up_thread()
-                with default_device_set(self._default_device):
-                    while lane.is_attended():
-                        self._step()
-                lane.mover.finish()
-            except BaseException as error:
-                with contextlib.suppress(RuntimeError):
-                    lane.mover.finish()
-                parcel = Parcel(None, 0)
-                parcel.error, parcel.fatal = deliverable(error, "the device"), True
-                lane.finish_moving(parcel)
-            if lane.is_dropping():
-                lane.discard()
+        mover = self._lane().mover
+        try:
+            self._set_up_thread()
+            if self._options.transform is not None:
+                watch_this_thread(self._guard.trust)
+            while not self._producer.is_over():
+                self._step(self._lane())
+            mover.finish()
+        except BaseException as error:
+            with contextlib.suppress(RuntimeError):
+                mover.finish()
+            parcel = Parcel(None, 0)
+            parcel.error, parcel.fatal = deliverable(error, "the device"), True
+            self._lane().finish_moving(parcel)
+        self._discard_if_unwanted()
 
-    def _step(self) -> None:
-        lane = self._lane
-        if not self._has_work():
-            if lane.is_deserted():
-                self._tidy()
-            sleep([lane.queue.work], self._has_work, perf_counter() + POLL)
+    def _lane(self) -> Lane:
+        return self._producer.audience.lanes[self._member]
+
+    def _step(self, lane: Lane) -> None:
+        if not self._has_work(lane):
+            if not lane.is_attended():
+                lane.mover.finish()
+            elif lane.is_deserted():
+                self._producer.tidy()
+            sleep([lane.queue.work], self._has_news, perf_counter() + POLL)
         elif _device_is_full(lane):
             _retire(lane)
-        elif lane.is_attended() and (parcel := lane.start_moving()) is not None:
+        elif not self._producer.is_over() and (parcel := lane.start_moving()) is not None:
+            self._turns.queue = lane.queue
             if not parcel.late:
-                _move(parcel, lane, self._options)
+                with default_device_set(self._producer.audience.default_device):
+                    _move(parcel, lane, self._options, self._guard)
             lane.finish_moving(parcel)
+            self._discard_if_unwanted()
 
-    def _has_work(self) -> bool:
-        lane = self._lane
+    def _has_work(self, lane: Lane) -> bool:
         waiting = lane.mover.released if _device_is_full(lane) else lane.queue.staged
-        return bool(waiting) or not lane.is_attended()
+        return bool(waiting) and self._producer.audience.wants_batches_of(lane)
+
+    def _has_news(self) -> bool:
+        return self._has_work(self._lane()) or self._producer.is_over()
+
+    def _discard_if_unwanted(self) -> None:
+        if (lane := self._lane()).is_dropping():
+            lane.discard()
 
 
 def move_on_delivery(parcel: Parcel, lane: Lane, options: Options) -> None:
@@ -70,7 +83,7 @@ def move_on_delivery(parcel: Parcel, lane: Lane, options: Options) -> None:
     with lane.mover.settings_restored(), autocast_off():
         while _device_is_full(lane) and lane.mover.released:
             _retire(lane)
-        _move(parcel, lane, options)
+        _move(parcel, lane, options, None)
         lane.mover.finish()
     parcel.late = False
 
@@ -82,7 +95,7 @@ def _device_is_full(lane: Lane) -> bool:
 
 def _retire(lane: Lane) -> None:
     """Sleep until the device has done with a delivered batch, which makes room for another."""
-    if lane.is_attended() and (fence := lane.mover.oldest_released()) is not None:
+    if (fence := lane.mover.oldest_released()) is not None:
         with lane.meter.device_copying:
             fence.wait_until_copied()
         with lane.meter.device_transforming:
@@ -93,7 +106,7 @@ def _retire(lane: Lane) -> None:
         lane.queue.room.notify()
 
 
-def _move(parcel: Parcel, lane: Lane, options: Options) -> None:
+def _move(parcel: Parcel, lane: Lane, options: Options, guard: Guard | None) -> None:
     if parcel.error is not None:
         return
     try:
@@ -104,16 +117,21 @@ def _move(parcel: Parcel, lane: Lane, options: Options) -> None:
         if options.transform is None:
             parcel.fence = lane.mover.seal(parcel.batch, False, None)
         else:
-            _transform(parcel, lane, options.transform)
+            _transform(parcel, lane, options.transform, guard)
     except BaseException as error:
         parcel.batch, parcel.error = None, deliverable(error, "the transform")
-        parcel.fatal = options.after_error == "stop" or not isinstance(error, Exception)
+        may_go_on = isinstance(error, Exception) and not isinstance(error, CannotHold)
+        parcel.fatal = options.after_error == "stop" or not may_go_on
 
 
-def _transform(parcel: Parcel, lane: Lane, transform: Callable[[Any], Any]) -> None:
+def _transform(
+    parcel: Parcel, lane: Lane, transform: Callable[[Any], Any], guard: Guard | None
+) -> None:
     meter = lane.meter
+    if guard is not None:
+        guard.wait_until_it_may_call()
     copied, before = lane.mover.mark_copied(), meter.transform.total
-    with meter.transform, torch.no_grad():
+    with meter.transform, torch.no_grad(), guard or contextlib.nullcontext():
         parcel.batch = transform(parcel.batch)
     if parcel.stray is not None and parcel.stray.is_in(parcel.batch):
         lane.mover.report(parcel.stray)

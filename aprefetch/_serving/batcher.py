@@ -5,7 +5,6 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
-from time import perf_counter
 from typing import Any, Self
 
 import anyio
@@ -18,11 +17,12 @@ from .._device.resolve import DeviceLike, resolve_device
 from .._errors import Overloaded
 from .._sync import process
 from .._sync.threads import Jobs, join_async, wait_for_job
-from .._sync.waiting import Condition, running_loop, wait, wait_async
+from .._sync.waiting import Condition, running_loop
 from .item import Item
-from .reader import Reader, Rows
+from .reader import ReplyQueue, ReplyReader
 from .requests import Reply, Request, RequestQueue
 from .server import Server, fail
+from .taking import NEVER, NOW, Taker
 
 
 class Batcher:
@@ -73,7 +73,7 @@ class Batcher:
         self._arrival = Condition()
         self._accepting = False
         self._jobs = Jobs()
-        process.services.add(self)
+        self._hooks = process.Hooks(self._abort, self._in_forked_child)
 
     async def __aenter__(self) -> Self:
         running_loop()
@@ -94,7 +94,10 @@ class Batcher:
             self._arrival.notify()
             unanswered = [*self._running, *self._pending] if exc_type else []
         for request in unanswered:  # an error has left them unread, and a generator may be endless
-            if isinstance(rows := request.reply, Rows) and rows.task is asyncio.current_task():
+            if (
+                isinstance(rows := request.reply, ReplyQueue)
+                and rows.task is asyncio.current_task()
+            ):
                 rows.set_exception(anyio.ClosedResourceError("an error ended the Batcher's block"))
                 self._withdraw(request)
         try:
@@ -122,14 +125,14 @@ class Batcher:
         finally:
             del reply, request  # an error's traceback would otherwise lead back to the error
 
-    def iterate(self, sample: Any) -> Reader:
+    def iterate(self, sample: Any) -> ReplyReader:
         """Give `async for` this sample's row of each result that a generator `fn` yields.
 
         The request is made, or refused with `Overloaded`, by this call.
         """
-        rows = Rows(running_loop())
+        rows = ReplyQueue(running_loop())
         rows.on_leaving = partial(self._withdraw, self._enqueue(sample, rows))
-        return Reader(rows)
+        return ReplyReader(rows)
 
     def _enqueue(self, sample: Any, reply: Reply) -> Request:
         self._check_accepting()  # before any copying: refusals are many just when time is short
@@ -157,27 +160,24 @@ class Batcher:
             raise Overloaded(f"{self._max_pending} requests are already waiting (max_pending)")
 
     def _serve(self, server: Server) -> None:
-        while wait(self._lock, self._blocked, self._take):
+        while Taker(self._lock, self._arrival, self._due).wait(self._take):
             if self._running:
                 server.answer(self._running)
             self._running = []
 
     async def _serve_on_loop(self, server: Server) -> None:
-        while await wait_async(self._lock, self._blocked, self._take):
+        while await Taker(self._lock, self._arrival, self._due).wait_async(self._take):
             if self._running:
                 server.answer(self._running)
             self._running = []
 
-    def _blocked(self) -> Condition | None:
+    def _due(self) -> float:
         # A cancelled task has not removed its request until its loop gets round to it.
         while self._pending and not (oldest := self._pending.oldest()).is_wanted():
             self._pending.remove(oldest)
         if not self._accepting or len(self._pending) >= self._max_size:
-            return None
-        if not self._pending:
-            return self._arrival
-        due = self._pending.oldest().since + self._max_wait
-        return None if perf_counter() >= due else self._arrival.until(due)
+            return NOW
+        return self._pending.oldest().since + self._max_wait if self._pending else NEVER
 
     def _take(self) -> bool:
         """Form the next batch. Return False when there will be no more."""

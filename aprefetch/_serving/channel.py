@@ -19,17 +19,15 @@ from .._batch.tree import Flat
 from .._device.mover import Mover
 from .._device.resolve import CPU
 from .._errors import deliverable
-from .._sources.ours import Pushed
-from .._sources.reader import Interrupted
+from .._sources.reader import END, Interrupted, Reader
+from .._sources.restart import GOES_ON
+from .._sources.source import Reading, Source
 from .._sync import process
 from .._sync.executor import Executor, run_here
 from .._sync.threads import Jobs
 from .._sync.waiting import (
     Bell,
-    Condition,
     running_loop,
-    wait,
-    wait_async,
     wait_for_future,
     wake_task,
 )
@@ -37,12 +35,60 @@ from .item import Item
 from .mailbox import Mailbox
 from .post import Post
 from .remote import ChannelSender
+from .taking import NOW
 
 T = TypeVar("T")
 
 
-class _Receiver(Pushed, Generic[T]):
+class _ChannelSource(Source):
+    """A `Channel`, or its batches."""
+
+    is_shared = True
+
+    def __init__(self, value: "_Outlet[Any]") -> None:
+        super().__init__(value)
+        self.fresh = self.is_harmless = value._fresh
+        self.restart = GOES_ON
+
+    def reader(self, reading: Reading) -> Reader:
+        return _ChannelReader(reading.owner)
+
+    def may_own_workers(self) -> bool:
+        return False
+
+    def advice(self) -> str:
+        return "The channel's producers are too slow: add more of them."
+
+
+class _ChannelReader(Reader):
+    """Takes nothing from the channel once nobody wants it."""
+
+    def read(self) -> Any:
+        try:
+            return self.iterator._read(lambda: not self._owner.is_wanted(), self.bell)
+        except StopIteration:
+            return END
+
+    def survives(self, error: Exception) -> bool | None:
+        return False if self.iterator._has_ended() else None  # it would raise that for ever
+
+    def interrupt(self, for_good: bool) -> None:
+        self.bell.put(None)
+
+
+class _Outlet(Generic[T]):
     """Serves `for`, `async for` and `stream` alike."""
+
+    _fresh = True
+
+    def _read(self, called_off: Callable[[], bool], bell: Bell | None) -> Any:
+        raise NotImplementedError
+
+    def _has_ended(self) -> bool:
+        raise NotImplementedError
+
+    def __aprefetch_source__(self) -> Source:
+        return _ChannelSource(self)
 
     def __iter__(self) -> Self:
         return self
@@ -55,7 +101,7 @@ class _Receiver(Pushed, Generic[T]):
         return item
 
 
-class Channel(_Receiver[T]):
+class Channel(_Outlet[T]):
     """A queue of at most `capacity` items, to be read with `stream`, `async for` or `for`.
 
     Args:
@@ -80,7 +126,7 @@ class Channel(_Receiver[T]):
         # Batches that have left the queue, by size. They outlast a wait that is cancelled.
         self._collating: dict[int, deque[Future[Item]]] = {}
         self._is_inherited = False
-        process.services.add(self)
+        self._hooks = process.Hooks(self._abort, self._in_forked_child)
 
     @property
     def dropped(self) -> int:
@@ -136,7 +182,7 @@ class Channel(_Receiver[T]):
                 raise anyio.ClosedResourceError("the channel is closed")
             if self._post is None:
                 self._post = Post(self._box)
-                finalize(self, self._post._abort)
+                finalize(self, self._post.abort)
             return self._post.sender()
 
     def close(self, error: BaseException | None = None) -> None:
@@ -173,9 +219,7 @@ class Channel(_Receiver[T]):
             with box.lock:
                 if box.items:
                     return box.pop().accept()  # type: ignore[no-any-return]
-        if not (
-            items := await wait_async(box.lock, lambda: box.blocked(1, None), lambda: box.take(1))
-        ):
+        if not (items := await box.taker(lambda: box.due(1, None)).wait_async(lambda: box.take(1))):
             raise StopAsyncIteration
         item: T = items[0].accept()
         return item
@@ -202,21 +246,24 @@ class Channel(_Receiver[T]):
     def _read(self, called_off: Callable[[], bool], bell: Bell | None) -> Any:
         return self._read_some(1, None, called_off, bell)[0].accept()
 
+    def _has_ended(self) -> bool:
+        return self._box.closed and not self._box.items
+
     def _read_some(
         self, size: int, max_wait: float | None, called_off: Callable[[], bool], bell: Bell | None
     ) -> list[Item]:
-        def blocked() -> Condition | None:
+        def due() -> float:
             if called_off():
                 raise Interrupted
-            return self._box.blocked(size, max_wait)
+            return self._box.due(size, max_wait)
 
-        if items := wait(self._box.lock, blocked, lambda: self._box.take(size), bell):
+        if items := self._box.taker(due).wait(lambda: self._box.take(size), bell):
             return items
         raise StopIteration
 
     def _abort(self) -> None:
         if self._post is not None:
-            self._post._abort()
+            self._post.abort()
 
     def _in_forked_child(self) -> None:
         self._is_inherited = True
@@ -233,7 +280,7 @@ def _wake_task(woken: asyncio.Future[None]) -> bool:
     return True
 
 
-class _Batches(_Receiver[Any]):
+class _Batches(_Outlet[Any]):
     """A channel's items, collated in groups."""
 
     def __init__(
@@ -255,7 +302,7 @@ class _Batches(_Receiver[Any]):
 
     async def __anext__(self) -> Any:
         while True:
-            if not await wait_async(self._channel._box.lock, self._blocked, self._start_collating):
+            if not await self._channel._box.taker(self._due).wait_async(self._start_collating):
                 raise StopAsyncIteration
             oldest = self._collating[0]
             await wait_for_future(oldest)
@@ -264,8 +311,11 @@ class _Batches(_Receiver[Any]):
             if is_still_there:
                 return self._collating.popleft().result().accept()
 
-    def _blocked(self) -> Condition | None:
-        return None if self._collating else self._channel._box.blocked(self._size, self._max_wait)
+    def _has_ended(self) -> bool:
+        return self._channel._has_ended()
+
+    def _due(self) -> float:
+        return NOW if self._collating else self._channel._box.due(self._size, self._max_wait)
 
     def _start_collating(self) -> bool:
         if not self._collating and (items := self._channel._box.take(self._size)):

@@ -19,6 +19,7 @@ import anyio
 from .._errors import Overloaded, deliverable
 from .._sync.waiting import Condition
 from .item import Item
+from .taking import NEVER, NOW, Taker
 
 Turn: TypeAlias = Callable[[], bool]  # wakes its putter; False if that can never run again
 
@@ -68,13 +69,13 @@ class Mailbox:
             self._reserved.discard(turn)
             self._serve_line()
 
-    def blocked(self, size: int, max_wait: float | None) -> Condition | None:
+    def due(self, size: int, max_wait: float | None) -> float:
         if self.closed or len(self.items) >= size:
-            return None
-        if not self.items or max_wait is None:
-            return self.added
-        due = self.items[0][0] + max_wait
-        return None if perf_counter() >= due else self.added.until(due)
+            return NOW
+        return self.items[0][0] + max_wait if self.items and max_wait is not None else NEVER
+
+    def taker(self, due: Callable[[], float]) -> Taker:
+        return Taker(self.lock, self.added, due)
 
     def take(self, size: int) -> list[Item]:
         if not self.items and self._error is not None:

@@ -74,11 +74,11 @@ class Post:
         with contextlib.suppress(OSError):
             self._raise_alarm.send(b"!")
 
-    def _abort(self) -> None:
+    def abort(self) -> None:
         self._stopped = True
         self.wake()
 
-    def _in_forked_child(self) -> None:
+    def in_forked_child(self) -> None:
         self._stopped = True
 
     def _run(self) -> None:

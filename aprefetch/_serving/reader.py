@@ -8,7 +8,7 @@ from typing import Any, Self
 from .._sync.waiting import Condition, call_on_loop, sleep_async
 
 
-class Rows:
+class ReplyQueue:
     """Stands where a `submit` has a future. It has no bound, so a slow reader holds up nobody."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -47,10 +47,10 @@ class Rows:
             call_on_loop(self._loop, on_leaving)  # a finalizer must take no lock
 
 
-class Reader:
+class ReplyReader:
     """What `iterate` returns. Closing or dropping it leaves the batch."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: ReplyQueue) -> None:
         self._rows = rows
 
     def __aiter__(self) -> Self:

@@ -6,9 +6,9 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from .item import Item
-from .reader import Rows
+from .reader import ReplyQueue
 
-Reply: TypeAlias = asyncio.Future[Any] | Rows
+Reply: TypeAlias = asyncio.Future[Any] | ReplyQueue
 
 
 class Request:
@@ -20,7 +20,7 @@ class Request:
         self.item = item
         self.form = form  # requests of one form can be stacked
         self.reply: Reply | None = reply
-        self.streams = isinstance(reply, Rows)
+        self.streams = isinstance(reply, ReplyQueue)
         self.since = perf_counter()
 
     def is_wanted(self) -> bool:

@@ -7,22 +7,16 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from .loader import LoaderSource
-from .ours import Loads, LoadsSource, Prefetched, PrefetchedSource, Pushed, PushedSource
 from .source import Source
-from .traits import is_from_accelerate, is_sync
+from .traits import is_sync
 
 
-def adapt(value: Any, restart: bool | None) -> Source:
+def adapt(value: Any, *, pack: bool) -> Source:
     _check(value)
-    if isinstance(value, Pushed):
-        return PushedSource(value, restart)
-    if isinstance(value, Prefetched):
-        return PrefetchedSource(value, restart)
-    if isinstance(value, Loads) and not is_from_accelerate(value):  # which poses as what it wraps
-        return LoadsSource(value, restart)
-    if isinstance(value, DataLoader):
-        return LoaderSource(value, restart)
-    return Source(value, restart)
+    if (own := getattr(type(value), "__aprefetch_source__", None)) is not None:
+        source: Source = own(value)
+        return source
+    return LoaderSource(value, pack) if isinstance(value, DataLoader) else Source(value)
 
 
 def _check(value: Any) -> None:

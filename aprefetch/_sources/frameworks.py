@@ -45,16 +45,23 @@ def state_withheld_by_lightning(loader: Any) -> Any:
     return None
 
 
-def warn_if_being_rebuilt(lost: list[str]) -> None:
+def refuse_if_being_rebuilt(lost: list[str]) -> None:
     """Call this when `worker_init_fn` is read, as Accelerate does only to rebuild a loader."""
     outside = next((name for name in _callers(8) if not name.startswith("aprefetch.")), "")
     if lost and outside == "accelerate.data_loader":
+        raise RuntimeError(
+            f"Accelerate would rebuild this loader as a stock one, without {', '.join(lost)}; give "
+            "Accelerate a plain loader, and call aprefetch.adopt, with those options, on the one "
+            "that it returns"
+        )
+
+
+def warn_if_being_rebuilt(lost: list[str]) -> None:
+    try:
+        refuse_if_being_rebuilt(lost)
+    except RuntimeError as error:
         warnings.warn(
-            f"Accelerate is rebuilding this loader as a stock one, without {', '.join(lost)}; call "
-            "aprefetch.adopt on the loader that Accelerate returns, or, under Hugging Face's "
-            "Trainer, resume from the end of an epoch",
-            RuntimeWarning,
-            stacklevel=3,
+            f"Accelerate is rebuilding this loader: {error}", RuntimeWarning, stacklevel=3
         )
 
 
@@ -72,28 +79,29 @@ def forget_loaded_state(dataset: Any) -> None:
         dataset.load_state_dict(None)
 
 
-def warn_if_unsharded(source: Any) -> bool:
-    """Return whether a stream over this source has now been warned of."""
+def refuse_if_unsharded(source: Any) -> None:
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized()):
-        return False
-    if distributed.get_world_size() < 2 or not isinstance(source, torch.utils.data.DataLoader):
-        return False
-    samplers = samplers_under(
-        source.batch_sampler if source.batch_sampler is not None else source.sampler
-    )
-    if is_from_accelerate(source) or any(hasattr(each, "num_replicas") for each in samplers):
-        return False
+        return
+    is_loader = isinstance(source, torch.utils.data.DataLoader)
+    if distributed.get_world_size() < 2 or is_from_accelerate(source):
+        return
+    order = source.batch_sampler if is_loader and source.batch_sampler is not None else source
+    if is_loader and any(hasattr(each, "num_replicas") for each in samplers_under(order)):
+        return
     state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
-    if getattr(state, "_shared_state", None):
+    if is_loader and getattr(state, "_shared_state", None):
         framework, remedy = "Accelerate", "use aprefetch.adopt(accelerator.prepare(loader))"
-    elif not is_iterable(source.dataset) and any("lightning" in name for name in _callers(12)):
+    elif _is_called_by_lightning() and not (is_loader and is_iterable(source.dataset)):
         framework, remedy = "Lightning", "use aprefetch.DataLoader, or a DistributedSampler"
     else:
-        return False
-    warnings.warn(
-        f"{framework} does not shard a stream, so every rank reads the whole dataset; {remedy}",
-        RuntimeWarning,
-        stacklevel=3,
+        return
+    raise RuntimeError(
+        f"{framework} does not shard a stream, so every rank would read the whole dataset; "
+        f"{remedy}, or pass sharded=True if the source gives each rank what it should get"
     )
-    return True
+
+
+def _is_called_by_lightning() -> bool:
+    outside = (name for name in _callers(12) if not name.startswith("aprefetch."))
+    return "lightning" in next(outside, "").partition(".")[0]

@@ -7,15 +7,23 @@ from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 
-from .._sync.threads import CLOSE_WAIT, Job, Jobs
+from .._sync.threads import CLOSE_WAIT, Job
 from .._sync.waiting import sleep_until
-from .._torch_private import WorkerPool, collate_fn_of, pending_iterator, persistent_iterator
+from .._torch_private.loaders import (
+    WorkerPool,
+    collate_fn_of,
+    forget_loaded_state,
+    is_torchdatas,
+    makes_stock_iterators,
+    pending_iterator,
+    persistent_iterator,
+)
 from .._transport.packed import Packed
 from . import turns
-from .position import Position
 from .reader import END, Reader
-from .source import Source
-from .traits import can_pack, is_from_accelerate, is_stock_loader
+from .restart import AFRESH, UNKNOWN, Restart
+from .source import Reading, Source
+from .traits import can_pack, has_stock_order, is_from_accelerate, is_iterable, is_stock_loader
 from .workers import Supervisor, WatchedContext, one_start_at_a_time
 
 _TAKEN_OVER = (
@@ -27,24 +35,28 @@ _TAKEN_OVER = (
 class LoaderSource(Source):
     """A DataLoader, with or without workers."""
 
-    def __init__(self, loader: DataLoader[Any], restart: bool | None) -> None:
-        super().__init__(loader, restart)
+    def __init__(self, loader: DataLoader[Any], pack: bool) -> None:
+        super().__init__(loader)
+        self._pack, self.packs = pack and can_pack(loader), isinstance(loader.collate_fn, Packed)
+        self.packs |= self._pack
         if is_stock_loader(loader):
             collate = getattr(loader.collate_fn, "__wrapped__", loader.collate_fn)  # of packed()
             stacks = loader.batch_sampler is not None and collate is default_collate
             self.fresh = loader.num_workers > 0 or stacks
             self.starts_next_epoch = False
+        if is_stock_loader(loader) and makes_stock_iterators(loader):
+            self.restart, self.is_harmless = judge_loader(loader)
 
-    def reader(self, owner: turns.Owner, jobs: Jobs) -> Reader:
+    def reader(self, reading: Reading) -> Reader:
         if not self.value.num_workers:
-            return super().reader(owner, jobs)
+            return super().reader(reading)
         if self.value.persistent_workers:  # there is one set of workers, and one iterator
-            for older in turns.owners(self.value, before=owner):
+            for older in turns.owners(self.value, before=reading.owner):
                 older.fail(RuntimeError(_TAKEN_OVER.format("stream")))
-        return _WorkersReader(self, owner, jobs)
+        return _WorkersReader(self, reading)
 
-    def _parts(self) -> list[Any]:
-        return [self.value] if is_from_accelerate(self.value) else super()._parts()
+    def parts(self) -> list[Any]:
+        return [self.value] if is_from_accelerate(self.value) else super().parts()
 
     def may_own_workers(self) -> bool:
         return persistent_iterator(self.value) is not None or self._is_stateful()
@@ -60,7 +72,7 @@ class LoaderSource(Source):
         double = object.__new__(type(loader))
         vars(double).update(vars(loader))
         double.multiprocessing_context = WatchedContext(loader.multiprocessing_context, watch)
-        if self.pack and can_pack(loader):
+        if self._pack:
             collate = loader.collate_fn
             collate = collate.__wrapped__ if isinstance(collate, Packed) else collate
             double.collate_fn = Packed(collate, pins=loader.pin_memory)
@@ -73,35 +85,42 @@ class LoaderSource(Source):
             vars(double).clear()  # a traceback may keep it
             before.clear()
 
-    def _is_stateful(self) -> bool:
-        return is_stock_loader(self.value) and hasattr(self.value, "next_iter_state")
-
-    def _save_unread(self) -> Any:
+    def save_unread(self) -> Any:
         if not (self._is_stateful() and self.value.num_workers):
             return self.save()
-        return copy.deepcopy(self.start(lambda loader: loader.state_dict(), lambda _: None))
+        state = self.start(lambda loader: loader.state_dict(), lambda _: None)
+        return copy.deepcopy(state)
 
-    def _save_and_open(self, reader: Reader) -> Any:
+    def save_and_open(self, reader: Reader) -> Any:
         if not self._is_stateful():
-            return super()._save_and_open(reader)
-        self._initial = [None]  # for a signal handler that interrupts this thread meanwhile
+            return super().save_and_open(reader)
         reader.open(self.value)  # first, or it would start its workers to answer, unwatched
         return self.save()
 
-    def _reload(self, position: Position, *, then_epoch: bool) -> None:
-        if position.state is None and self._is_stateful():  # as version 1 saved an unread one
-            self.value.load_state_dict({})
-            self.value.next_iter_state = None
-        super()._reload(position, then_epoch=then_epoch)
+    def load(self, state: Any) -> None:
+        if state is None and self._is_stateful():  # as version 1 saved an unread one
+            forget_loaded_state(self.value)
+        super().load(state)
+
+    def _is_stateful(self) -> bool:
+        return is_stock_loader(self.value) and is_torchdatas(self.value)
+
+
+def judge_loader(loader: Any) -> tuple[Restart, bool]:
+    """Return how a loader with PyTorch's or our iteration restarts, and whether it is harmless."""
+    if is_iterable(loader.dataset):
+        return (AFRESH, True) if loader.num_workers else (UNKNOWN, False)
+    order = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return AFRESH, bool(loader.num_workers) and has_stock_order(order)
 
 
 class _WorkersReader(Reader):
     """Reads from workers under a `Supervisor`, which turns their death into an error at once."""
 
-    def __init__(self, source: LoaderSource, owner: turns.Owner, jobs: Jobs) -> None:
-        super().__init__(owner)
+    def __init__(self, source: LoaderSource, reading: Reading) -> None:
+        super().__init__(reading.owner)
         self._source = source
-        self._jobs = jobs
+        self._jobs, self._to_gpu = reading.jobs, reading.to_gpu
         self._supervisor: Supervisor | None = None
         self._packer: Packed | None = None
 
@@ -153,7 +172,7 @@ class _WorkersReader(Reader):
         is_ours = isinstance(packer, Packed) and packer is not self._value.collate_fn
         self._packer = packer if is_ours else None
         if self._packer is not None:
-            self._packer.to_gpu = self._source.to_gpu
+            self._packer.to_gpu = self._to_gpu
         self._supervisor = (
             None if pool is None else Supervisor(pool, self._owner.is_done, self._jobs)
         )

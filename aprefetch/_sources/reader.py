@@ -40,7 +40,7 @@ class Reader:
 
     def close(self) -> None:
         """Tear down what `open` made. An iterator that the source had before stays the user's."""
-        iterator, value = self._let_go()
+        iterator, value = self.let_go()
         if iterator is not None and isgeneratorfunction(getattr(type(value), "__iter__", None)):
             iterator.close()
 
@@ -48,7 +48,7 @@ class Reader:
         """Return the threads that live as long as the reader is open."""
         return []
 
-    def _let_go(self) -> tuple[Any, Any]:
+    def let_go(self) -> tuple[Any, Any]:
         held, self.iterator, self._value = (self.iterator, self._value), None, None
         return held
 
@@ -63,6 +63,6 @@ class AsyncReader(Reader):
         return anext(self.iterator)
 
     async def aclose(self) -> None:
-        iterator, value = self._let_go()
+        iterator, value = self.let_go()
         if iterator is not None and isasyncgenfunction(getattr(type(value), "__aiter__", None)):
             await iterator.aclose()

@@ -1,18 +1,50 @@
 """What can be told about a user's object without reading it."""
 
+import array
 import inspect
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import AsyncIterable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+from torch.utils import data
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
-from .._torch_private import is_loader_iterator, makes_stock_iterators
+from .._torch_private.loaders import makes_stock_iterators
+
+_COLLECTIONS = {
+    kind.__iter__  # type: ignore[attr-defined]
+    for kind in (
+        *(list, tuple, range, dict, set, frozenset, str, bytes, bytearray, deque, OrderedDict),
+        *(array.array, np.ndarray, torch.Tensor, *map(type, ({}.keys(), {}.values(), {}.items()))),
+    )
+}
+_SAMPLERS = {
+    *(data.BatchSampler, data.SequentialSampler, data.DistributedSampler, data.RandomSampler),
+    *(data.SubsetRandomSampler, data.WeightedRandomSampler),
+}
 
 
 def is_sync(value: Any) -> bool:
     if isinstance(value, Iterable):
         return True
     return hasattr(type(value), "__getitem__") and not isinstance(value, AsyncIterable)
+
+
+def is_collection(value: Any) -> bool:
+    """Tell whether iterating a value only hands out what it holds."""
+    return getattr(type(value), "__iter__", None) in _COLLECTIONS
+
+
+def is_indexed(value: Any) -> bool:
+    """Tell whether iterating a value asks it for `value[0]`, `value[1]` and so on."""
+    return is_sync(value) and getattr(type(value), "__iter__", None) in (None, Sequence.__iter__)
+
+
+def has_stock_order(sampler: Any) -> bool:
+    """Tell whether a sampler makes all its draws from the global generators at its start."""
+    return all(type(each) in _SAMPLERS or is_collection(each) for each in samplers_under(sampler))
 
 
 def is_from_accelerate(value: Any) -> bool:
@@ -84,44 +116,7 @@ def parts_of(value: Any) -> list[Any]:
     return list({id(part): part for part in parts if part is not None}.values())
 
 
-def _returns_itself(self: Any) -> Any:
-    return self
-
-
-def may_rewind(value: Any) -> bool:
-    """Tell whether an iterator's `__iter__` or `__aiter__` does more than return itself."""
-    code = getattr(_iter_method(value), "__code__", None)
-    return code is not None and code.co_code != _returns_itself.__code__.co_code
-
-
-def held_iterators(value: Any) -> dict[str, Any]:
-    """Return, by name, the iterators that a source could draw on from one pass to the next."""
-    found = {}
-    for part in parts_of(value):
-        if (
-            part is not value
-            and hasattr(part, "__getitem__")
-            and not isinstance(part, IterableDataset)
-        ):
-            continue  # its samples are asked for by index
-        names = dict(getattr(part, "__dict__", ()))
-        method = _iter_method(part)
-        if inspect.isfunction(method) and not method.__module__.startswith("torch"):
-            names |= _outer_variables(method)
-        for name, held in names.items():
-            is_own = name == "_iterator" and is_loader_iterator(held)  # of persistent workers
-            if isinstance(held, Iterator | AsyncIterator) and not is_own:
-                found[f"{type(part).__name__}'s `{name}`"] = held
-    return found
-
-
-def _iter_method(value: Any) -> Any:
-    return getattr(type(value), "__iter__", None) or getattr(type(value), "__aiter__", None)
-
-
-def _outer_variables(function: Any) -> dict[str, Any]:
-    try:
-        variables = inspect.getclosurevars(function)
-    except ValueError:  # one of them has been deleted
-        return {}
-    return {**variables.globals, **variables.nonlocals}
+def reads_batches(dataset: Any) -> bool:
+    if type(dataset) is Subset:  # its own only loops, unless the dataset under it has one
+        return reads_batches(dataset.dataset)
+    return bool(getattr(dataset, "__getitems__", None))

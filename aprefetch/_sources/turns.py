@@ -26,6 +26,9 @@ class Owner(Protocol):
     def is_leaving(self) -> bool:
         """Tell whether it is no longer wanted, and has yet to get out of the source."""
 
+    def keeps_batches(self) -> bool:
+        """Tell whether its consumers have left, and what it has read waits for their return."""
+
     def can_run(self) -> bool:
         """Tell whether waiting for it could help. A task's loop may have stopped."""
 

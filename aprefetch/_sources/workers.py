@@ -3,14 +3,17 @@
 Off the main thread PyTorch notices a dead worker only after 5 s, and it never ends a stuck one
 while a fetch waits for it. So a thread sleeps on the workers' sentinels from the moment they start.
 
-Invariant: once `shut_down` returns, no worker is left but a loader's healthy persistent ones.
+Invariant: once `shut_down` returns, every worker has ended or is about to be killed, but for a
+loader's healthy persistent ones.
 """
 
 import contextlib
 import multiprocessing
+import multiprocessing.queues
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,13 +23,16 @@ from multiprocessing.process import BaseProcess
 from time import perf_counter
 from typing import Any
 
-from .._sync import process
+from .._sync import process, stopping
+from .._sync.stopping import GRACE
 from .._sync.threads import Jobs
 from .._sync.waiting import Condition, sleep_until
-from .._torch_private import WorkerPool, owns_workers
+from .._torch_private.loaders import WorkerPool, on_new_fetcher, owns_workers
+from .traits import is_iterable, reads_batches
 
-GRACE = 0.75  # seconds that workers get to finish their batch once the pass has ended
-PERSISTENT_GRACE = 1.4  # these are worth keeping, so they get all that closing can spare
+PERSISTENT_GRACE = (
+    1.4  # seconds; such workers are worth keeping, so they get all that can be spared
+)
 _SETTLE = 0.05  # PyTorch tells a worker to leave just before it notes that it did
 _STARTING_POLL = 0.005  # for new workers
 _POLL = 1.0  # for an end of the pass whose alarm was lost to an exception
@@ -67,12 +73,60 @@ class WatchedContext(BaseContext):
         if pool is not None and (self._pool is None or self._pool.iterator is not pool.iterator):
             self._pool = pool
             self._watch(pool)
-        return self._context.Process(target=partial(_run_worker, target), **options)
+        worker = self._context.Process(target=partial(_run_worker, target), **options)
+        worker.start = partial(_start, worker, self._context)
+        return worker
+
+
+def _start(worker: Any, context: Any) -> None:
+    del worker.start
+    process.start_worker(worker, context)
 
 
 def _run_worker(target: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     process.exit_with_parent()
-    target(*args, **kwargs)
+    stopping.listen()
+    on_new_fetcher(_make_stoppable)
+    with contextlib.suppress(KeyboardInterrupt):
+        target(*args, **kwargs)
+    for queue in args if stopping.was_asked() else ():
+        if isinstance(queue, multiprocessing.queues.Queue):
+            queue.cancel_join_thread()  # nobody reads what is left
+
+
+def _make_stoppable(fetcher: Any) -> None:
+    stopping.listen()  # a persistent worker begins another pass
+    if not is_iterable(fetcher.dataset):
+        fetcher.dataset = _Stoppable(fetcher.dataset)
+    elif fetcher.auto_collation:  # it takes a sample for each index, and counts them afterwards
+        fetcher.fetch = lambda indices: type(fetcher).fetch(fetcher, _Checked(indices))
+
+
+class _Stoppable:
+    """A map-style dataset that gives no more samples once its worker has been asked to stop."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: Any) -> Any:
+        stopping.check()
+        return self._dataset[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__getitems__":
+            stopping.check()
+            if not reads_batches(self._dataset):
+                return None
+        return getattr(self._dataset, name)
+
+
+class _Checked(list[Any]):
+    """Indices that stop coming once the worker has been asked to stop."""
+
+    def __iter__(self) -> Iterator[Any]:
+        for index in super().__iter__():
+            stopping.check()
+            yield index
 
 
 class Supervisor:
@@ -101,7 +155,7 @@ class Supervisor:
         """Tell whether a read's error comes from a worker's death, or from our killing it."""
         self.reading = False
         broken = isinstance(error, EOFError | ConnectionError | FileNotFoundError)
-        if broken or "exited unexpectedly" in str(error):  # we may not have noticed yet
+        if broken or any(each.exitcode for each in self.pool.processes()):  # we may not know yet
             self._wait_for_thread(perf_counter() + GRACE)
         return self.failure is not None
 
@@ -131,13 +185,21 @@ class Supervisor:
         sleep_until(self.job.ended, lambda: self.job.done, deadline)
 
     def _supervise(self) -> None:
-        failure = self._wait_for_death()
-        deadline = perf_counter() + (PERSISTENT_GRACE if self.pool.persistent else GRACE)
-        if failure is None and not sleep_until(self._shutting, lambda: self._shut, deadline):
-            failure = "the DataLoader's workers were stuck when the pass ended"
+        failure, since = self._wait_for_death(), perf_counter()
+        if failure is None and self.pool.persistent and self._is_shut_by(since + GRACE):
+            return
+        stopping.ask(self.pool.processes())
+        patience = PERSISTENT_GRACE if self.pool.persistent else GRACE
+        if failure is None and self._is_shut_by(since + patience):
+            return
+        self.failure = failure or "the DataLoader's workers were stuck when the pass ended"
         if failure is not None:
-            self.failure = failure
-            self.pool.kill(lambda: self.reading)
+            time.sleep(_SETTLE)  # two signals at once arrive as one
+        stopping.force(self.pool.processes())
+        self.pool.give_up(lambda: self.reading)
+
+    def _is_shut_by(self, deadline: float) -> bool:
+        return sleep_until(self._shutting, lambda: self._shut, deadline)
 
     def _wait_for_death(self) -> str | None:
         """Describe the first worker to die while needed; return None if the pass ends first."""
@@ -162,9 +224,9 @@ def describe_death(worker: BaseProcess) -> str:
     how = "" if code is None else f" with code {code}"
     if code is not None and code < 0:
         how = f" on signal {-code} ({signal.strsignal(-code)})"
-        if -code == signal.SIGKILL:
+        if -code == 9:  # SIGKILL, which Windows does not name
             how += "; the system does that when memory runs out"
-        elif -code == signal.SIGBUS:
+        elif sys.platform != "win32" and -code == signal.SIGBUS:
             how += "; shared memory (/dev/shm) may be full"
     return f"DataLoader worker (pid {worker.pid}) exited unexpectedly{how}"
 

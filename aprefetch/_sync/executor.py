@@ -23,7 +23,7 @@ class Executor:
     def __init__(self, jobs: Jobs, linger: float = 0.0) -> None:
         self._jobs = jobs
         self._linger = linger
-        self._in_forked_child()
+        self.in_forked_child()
 
     def submit(self, name: str, call: Callable[[], T], queue: Hashable = None) -> Future[T]:
         future: Future[T] = Future()
@@ -48,11 +48,11 @@ class Executor:
             run_here(name, call, future)
             del call, future
 
-    def _abort(self) -> None:
+    def abort(self) -> None:
         self._linger = 0.0
         self._submitted.notify()
 
-    def _in_forked_child(self) -> None:
+    def in_forked_child(self) -> None:
         self._lock, self._submitted = threading.Lock(), Condition()
         self._queues: dict[Hashable, deque[tuple[Callable[[], Any], Future[Any]]]] = {}
 

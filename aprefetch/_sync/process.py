@@ -5,22 +5,24 @@ nothing that the parent still uses, and wait for nothing that only the parent's 
 """
 
 import atexit
+import contextlib
 import functools
 import multiprocessing.connection
 import multiprocessing.process
 import multiprocessing.util  # its exit hook kills workers; ours, registered later, runs first
 import os
 import signal
+import sys
 import threading
 from _thread import start_new_thread
 from collections.abc import Callable
-from typing import Protocol
-from weakref import WeakSet
+from typing import Any, Protocol
+from weakref import WeakMethod, WeakSet
 
 import numpy as np
+import torch
 
-from .._torch_private import unlock_default_generator
-from . import threads
+from . import overlap, threads
 
 _EXIT_WAIT = 1.2  # seconds
 _PARENT_POLL = 0.2
@@ -29,16 +31,36 @@ _PARENT_POLL = 0.2
 class Service(Protocol):
     """Something with threads of its own."""
 
-    def _abort(self) -> None:
+    def abort(self) -> None:
         """Tell every thread to stop, without waiting."""
 
-    def _in_forked_child(self) -> None:
+    def in_forked_child(self) -> None:
         """Forget the parent's threads and locks, touching nothing that the parent shares."""
+
+
+class Hooks:
+    """A `Service` made of two methods, for a public class. Their object must hold it."""
+
+    def __init__(self, abort: Callable[[], None], in_forked_child: Callable[[], None]) -> None:
+        self._abort, self._reset = WeakMethod(abort), WeakMethod(in_forked_child)
+        services.add(self)
+
+    def abort(self) -> None:
+        if (abort := self._abort()) is not None:
+            abort()
+
+    def in_forked_child(self) -> None:
+        if (reset := self._reset()) is not None:
+            reset()
 
 
 services: WeakSet[Service] = WeakSet()
 workers: WeakSet[multiprocessing.process.BaseProcess] = WeakSet()
-child_resets: list[Callable[[], None]] = [threads.running.clear]  # for module-level state
+# For module-level state.
+before_forks: list[Callable[[], None]] = []
+after_forks: list[Callable[[], None]] = []  # in the parent
+at_exit: list[Callable[[], None]] = []
+child_resets: list[Callable[[], None]] = [threads.running.clear, overlap.reset_in_forked_child]
 _forking = threading.local()
 
 
@@ -65,21 +87,36 @@ def _watch(pid: int, ppid: int, sentinel: int | None) -> None:
     start_new_thread(watch, ())
 
 
-def start_worker(worker: multiprocessing.process.BaseProcess) -> None:
-    """Start a process of ours, with the same care on any thread."""
-    try:
-        _forking.worker = True
-        worker.start()
-    finally:
-        vars(_forking).pop("worker", None)
+def start_worker(worker: multiprocessing.process.BaseProcess, context: Any) -> None:
+    """Start a process, with the same care on any thread.
+
+    A step inside a random op holds its generator's lock, and a child forked then would wait for
+    that lock for ever. So a thread of ours forks only while its consumer stands still.
+    """
+    forks = context.get_start_method() == "fork"
+    with overlap.consumer_paused() if forks else contextlib.nullcontext():
+        try:
+            _forking.worker = True
+            worker.start()
+        finally:
+            vars(_forking).pop("worker", None)
     workers.add(worker)
 
 
 def _before_fork() -> None:
+    for prepare in before_forks:
+        prepare()
     # Until the child has let go of the wakeup descriptor, its signals would reach our loop.
     if isinstance(threading.current_thread(), threads.OurThread) or hasattr(_forking, "worker"):
         _forking.parent = os.getpid()
         _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        torch.default_generator.get_state()  # waits, with the GIL, for any other thread's draw
+
+
+def _in_parent() -> None:
+    _restore_signals()
+    for finish in after_forks:
+        finish()
 
 
 def _restore_signals() -> None:
@@ -92,31 +129,24 @@ def _in_child() -> None:
     if hasattr(_forking, "mask"):
         signal.set_wakeup_fd(-1)
         _watch(os.getpid(), _forking.parent, None)  # it may be the worker of a hidden loader
-        _unlock_rngs()
+        np.random.get_bit_generator().lock._at_fork_reinit()  # type: ignore[attr-defined]
         _restore_signals()
     # After a bare os.fork(), multiprocessing would kill the parent's workers at this one's exit.
     getattr(multiprocessing.process, "_children", set()).difference_update(workers)
     for reset in child_resets:
         reset()
     for service in list(services):
-        service._in_forked_child()
-
-
-def _unlock_rngs() -> None:
-    # The step may have been inside a random op, which holds its generator's lock and not the GIL.
-    # A worker would wait for that lock for ever, as soon as it seeds itself.
-    unlock_default_generator()
-    np.random.get_bit_generator().lock._at_fork_reinit()  # type: ignore[attr-defined]
+        service.in_forked_child()
 
 
 def _at_exit() -> None:
     for service in list(services):
-        service._abort()
+        service.abort()
     threads.join(threads.running.copy(), _EXIT_WAIT, warn=False)
+    for finish in at_exit:
+        finish()
 
 
 atexit.register(_at_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_restore_signals, after_in_child=_in_child
-    )
+if sys.platform != "win32":
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,6 +1,7 @@
 """`run`: the fastest event loop at hand, with no change to the loop policy."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ T = TypeVar("T")
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Do as `asyncio.run`, on uvloop where that is installed."""
+    """Do as `asyncio.run`, on uvloop except on Windows."""
     if not asyncio.iscoroutine(coroutine):
         raise TypeError(
             f"coroutine must be a called async function, like main(), not {coroutine!r}"
@@ -25,8 +26,8 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
-    try:
-        import uvloop
-    except ImportError:
+    if sys.platform == "win32":
         return asyncio.new_event_loop
+    import uvloop
+
     return uvloop.new_event_loop

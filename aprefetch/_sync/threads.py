@@ -55,12 +55,10 @@ class Jobs:
     def __init__(self) -> None:
         self._jobs: set[Job] = set()
 
-    def spawn(
-        self, name: str, work: Callable[[], object], context: contextvars.Context | None = None
-    ) -> Job:
+    def spawn(self, name: str, work: Callable[[], object]) -> Job:
         job = Job(name)
         pending = [work]  # popped, so that what the work holds is dropped before it counts as done
-        context = contextvars.copy_context() if context is None else context
+        context = contextvars.copy_context()
 
         def run() -> None:
             running.add(job)

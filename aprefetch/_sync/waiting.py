@@ -4,39 +4,28 @@ A sleeper registers with a condition and only then looks whether it still has to
 changes the state notifies afterwards. So no wake-up is lost, with a lock or without one. A waiter
 is woken before it is struck off, so an exception inside `notify` can only delay it to the next.
 
-`wait` adds a lock and two functions, both called under it. `blocked` returns the condition to sleep
-on, or None; `take` then changes the state. Nothing is taken until the waiter is running again,
-which is why a cancelled wait loses nothing.
+Nothing is taken until the waiter is running again, which is why a cancelled wait loses nothing.
 """
 
 import asyncio
 import concurrent.futures
 import contextlib
-from _thread import LockType
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
 from time import perf_counter
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
-T = TypeVar("T")
 Bell: TypeAlias = SimpleQueue[None]  # wakes a thread; safe to ring from anywhere, with no lock
 
 
 class Condition:
     """The threads and tasks that wait for one kind of change."""
 
-    __slots__ = ("waiters", "deadline")
+    __slots__ = ("waiters",)
 
     def __init__(self) -> None:
         self.waiters: dict[object, Callable[[None], object]] = {}  # one key per sleep
-        self.deadline: float | None = None
-
-    def until(self, deadline: float | None) -> "Condition":
-        """Return this condition with a time, on `perf_counter`, at which to look again anyway."""
-        timed = Condition()
-        timed.waiters, timed.deadline = self.waiters, deadline
-        return timed
 
     def notify(self) -> None:
         if waiters := self.waiters:
@@ -77,13 +66,15 @@ async def sleep_async(
 
 
 def sleep_until(
-    condition: Condition, is_ready: Callable[[], object], deadline: float | None = None
+    changes: Condition | Sequence[Condition],
+    is_ready: Callable[[], object],
+    deadline: float | None = None,
 ) -> bool:
     """Return whether `is_ready()` came true before the deadline."""
     while not is_ready():
         if deadline is not None and perf_counter() >= deadline:
             return False
-        sleep([condition], is_ready, deadline)
+        sleep([changes] if isinstance(changes, Condition) else changes, is_ready, deadline)
     return True
 
 
@@ -94,52 +85,11 @@ async def sleep_until_async(
         await sleep_async([condition], is_ready, deadline)
 
 
-Blocked: TypeAlias = Callable[[], Condition | None]
-
-
-def wait(lock: LockType, blocked: Blocked, take: Callable[[], T], bell: Bell | None = None) -> T:
-    while True:
-        with lock:
-            condition = blocked()
-            if condition is None:
-                return take()
-            bell, key = bell or SimpleQueue(), object()
-            condition.waiters[key] = bell.put
-        try:
-            _wait_for_bell(bell, condition.deadline)
-        finally:
-            condition.waiters.pop(key, None)
-
-
-async def wait_async(lock: LockType, blocked: Blocked, take: Callable[[], T]) -> T:
-    """Like `wait`. Other tasks always get a turn, and get it before anything is taken."""
-    loop = running_loop()
-    had_turn = False
-    while True:
-        with lock:
-            condition = blocked()
-            if condition is not None:
-                woken = loop.create_future()
-                condition.waiters[woken] = partial(wake_task, woken)
-            elif had_turn:
-                return take()
-        had_turn = True
-        if condition is None:
-            await asyncio.sleep(0)
-            continue
-        try:
-            await _sleep(woken, condition.deadline)
-        finally:
-            condition.waiters.pop(woken, None)
-
-
-async def wait_for_future(
-    future: concurrent.futures.Future[Any], deadline: float | None = None
-) -> None:
-    """Wait until a future is done or the deadline passes. Cancelling leaves the future alone."""
+async def wait_for_future(future: concurrent.futures.Future[Any]) -> None:
+    """Wait until a future is done. Cancelling leaves the future alone."""
     woken = running_loop().create_future()
     future.add_done_callback(partial(wake_task, woken))
-    await _sleep(woken, deadline)
+    await woken
 
 
 def running_loop() -> asyncio.AbstractEventLoop:

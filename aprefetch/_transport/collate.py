@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._batch.tensors import is_plain
-from .._torch_private import stacking_with
+from .._torch_private.collate import stacking_with
 from .sender import INLINE_WITHOUT_SLOTS, Sender
 
 

@@ -16,7 +16,7 @@ from torch.utils.data import default_collate, get_worker_info
 
 from .. import _checks
 from .._sync import process
-from .._torch_private import pin_batch
+from .._torch_private.collate import pin_batch
 from .collate import collate_into
 from .message import Message
 from .receiver import Receiver
@@ -34,7 +34,7 @@ class Packed:
     def __init__(self, collate_fn: Callable[[Any], Any], *, pins: bool = False) -> None:
         self.__wrapped__ = collate_fn
         self.to_gpu = False  # set while only a CUDA mover gets the batches
-        self._pins = pins  # the loader's pinning thread opens the envelopes
+        self.pins = pins  # the loader's pinning thread opens the envelopes
         self._key = secrets.randbits(64)
         _packers[self._key] = self
 
@@ -49,7 +49,7 @@ class Packed:
         if isinstance(batch, Envelope):  # from a `packed()` further in
             return batch
         # Packed here, where a failure reaches the consumer; in the queue's thread it would hang.
-        return Envelope(self._key, key, sender.pid, sender.pack(batch, pins=self._pins))
+        return Envelope(self._key, key, sender.pid, sender.pack(batch, pins=self.pins))
 
     def __repr__(self) -> str:
         name = getattr(self.__wrapped__, "__name__", None) or repr(self.__wrapped__)
@@ -76,7 +76,7 @@ def _open(packer_key: int, key: int, pid: int, message: Message) -> Any:
     packer = _packers.get(packer_key)
     to_gpu = packer is not None and packer.to_gpu and not message[-1]
     batch = receiver.unpack(message, to_gpu=to_gpu)
-    return _AlreadyPinned(batch) if to_gpu and packer is not None and packer._pins else batch
+    return _AlreadyPinned(batch) if to_gpu and packer is not None and packer.pins else batch
 
 
 class _AlreadyPinned(TorchFunctionMode):

@@ -8,11 +8,13 @@ from .slots import FREE, RETIRED, SENT, Lease, Slot
 
 _SLACK = 1.25  # the pool's bytes, over the most that have been in use at once
 _LOOSEST_FIT = 2
+_ALIKE = 16  # times; tensors further apart in size are taken for different parts of a batch
+_HEADROOM = 1.5
 _PATIENCE = 32  # batches for which an idle slot is kept
 _PINNED_PATIENCE = 1024  # registering one again takes up to a second per gigabyte
 
 
-class Pool:
+class SlotPool:
     """The slots that one process writes into. Any thread may use it."""
 
     def __init__(self, make: Callable[[int], Slot]) -> None:
@@ -47,10 +49,19 @@ class Pool:
                     self._peak = 0
 
     def _reuse(self, nbytes: int) -> Slot | None:
-        fits = [size for size in self._idle if nbytes <= size <= _LOOSEST_FIT * nbytes]
+        fits = [
+            size
+            for size, idle in self._idle.items()
+            if nbytes <= size and (size <= _LOOSEST_FIT * nbytes or idle[-1][1].is_pinned())
+        ]
         return self._pop(min(fits), -1) if fits else None  # the latest, which may still be cached
 
     def _grow(self, size: int) -> Slot:
+        slots = [*self._out, *(slot for idle in self._idle.values() for _, slot in idle)]
+        pinned = [slot.size for slot in slots if slot.is_pinned()]
+        if alike := {each for each in pinned if size / _ALIKE <= each <= size * _ALIKE} - {size}:
+            # Sizes vary, and registering is slow: make a slot that the later batches fit too.
+            size = max(alike) if max(alike) > size else _round_up(int(size * _HEADROOM))
         in_use = size + sum(slot.size for slot in self._out)
         self._peak = max(self._peak, in_use)
         while in_use + sum(s * len(idle) for s, idle in self._idle.items()) > _SLACK * self._peak:

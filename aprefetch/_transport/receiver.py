@@ -10,14 +10,15 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 
-from .._batch.tensors import short_memmove
+from .._batch.tensors import tensor_over
+from .._sync import process
 from .message import Block, Leaf, Message, Place, leaf
 from .slots import FREE, RETIRED, Lease, Slot, storage_over, tensor_on
 
@@ -25,6 +26,20 @@ _MOST_KEPT = 32  # batches in one sender's slots; a user who keeps more gets cop
 
 # The leases, by address, that only the copy to a GPU will see.
 for_gpu: WeakValueDictionary[int, Lease] = WeakValueDictionary()
+_NUMPY_DTYPES = {
+    getattr(torch, name): np.dtype(name)
+    for name in (
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "float16",
+        "float32",
+        "float64",
+    )
+}
 _forks = [0]  # counted before and after each, so that a lease taken in between is caught too
 
 
@@ -32,8 +47,8 @@ def _count_fork() -> None:
     _forks[0] += 1
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
+process.before_forks.append(_count_fork)
+process.after_forks.append(_count_fork)
 
 
 class _Received(Lease):
@@ -59,19 +74,24 @@ class Receiver:
     def unpack(self, message: Message, *, to_gpu: bool = False) -> Any:
         """With `to_gpu`, the caller promises that only a CUDA mover gets the batch."""
         body, leaves, blocks, hidden = message
-        memory = self._open(blocks, to_gpu and not hidden) if blocks else []
+        to_gpu = to_gpu and not hidden
+        # PyTorch pickles arrays, so a process forked later cannot write to them.
+        private = () if to_gpu else {x[0] for x in leaves if not isinstance(x[1], torch.dtype)}
+        memory = self._open(blocks, to_gpu, private) if blocks else []
         return _Unpickler(body, [_rebuild(each, memory) for each in leaves]).load()
 
-    def _open(self, blocks: list[Block], to_gpu: bool) -> list[torch.UntypedStorage]:
+    def _open(
+        self, blocks: list[Block], to_gpu: bool, private: Container[Any]
+    ) -> list[torch.UntypedStorage]:
         self._slots = {inode: s for inode, s in self._slots.items() if s.state != RETIRED}
         crowded = sum(slot.leased for slot in self._slots.values()) >= _MOST_KEPT * len(blocks)
         opened = []
-        for block in blocks:
+        for index, block in enumerate(blocks):
             if isinstance(block, bytes):
                 opened.append(_copy_of(block, len(block)))
                 continue
             lease = _Received(slot := self._slot(block), block[-1])
-            if crowded or (slot.is_pinned() and not to_gpu):
+            if crowded or index in private or (slot.is_pinned() and not to_gpu):
                 opened.append(_copy_of(slot.address, lease.nbytes))
                 continue
             if to_gpu:
@@ -95,9 +115,10 @@ def _copy_of(source: bytes | int, nbytes: int) -> torch.UntypedStorage:
 def _rebuild(described: Leaf, memory: list[torch.UntypedStorage]) -> Any:
     block, dtype, shape, stride, offset = described
     if isinstance(block, bytes):
-        tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
-        short_memmove(tensor.data_ptr(), block, len(block))
-        return tensor
+        if (native := _NUMPY_DTYPES.get(dtype)) is None or not block:
+            return tensor_on(_copy_of(block, len(block)), dtype, shape, stride)
+        steps = [step * native.itemsize for step in stride]
+        return tensor_over(np.ndarray(shape, native, bytearray(block), 0, steps))
     if isinstance(dtype, torch.dtype):
         return tensor_on(memory[block], dtype, shape, stride, offset)
     flat = tensor_on(memory[block], torch.uint8, [memory[block].nbytes()]).numpy()

@@ -20,7 +20,7 @@ from .._batch.reachable import reachable_tensors
 from .._batch.tensors import SMALL, is_dense, is_numeric, is_plain
 from .._batch.tree import Flat, opaque_values
 from .message import Block, Leaf, Message, leaf
-from .pool import Pool
+from .pool import SlotPool
 from .slots import FREE, SENT, Lease, Slot, can_share, storage_over, tensor_on
 
 INLINE_WITHOUT_SLOTS = 2**18  # bytes; above this, a pipe costs more than PyTorch's handshake
@@ -35,18 +35,18 @@ class Sender:
         self._by_value = by_value
         self.pid = os.getpid()
         self.has_slots = can_share(self.pid)
-        self._pool = Pool(Slot.create)
+        self.pool = SlotPool(Slot.create)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Return a tensor that can be sent without copying, if it is large."""
-        if (lease := self._lease(math.prod(shape) * dtype.itemsize)) is None:
+        if (lease := self.lease(math.prod(shape) * dtype.itemsize)) is None:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return tensor_on(storage_over(lease), dtype, shape)
 
     def pack(self, batch: Any, *, pins: bool = False) -> Message:
         """With `pins`, the receiver wants to know of hidden tensors even if they are small."""
         body = io.BytesIO()
-        pickler = _Pickler(body, self.has_slots)
+        pickler = _BatchPickler(body, self.has_slots)
         if self._by_value:
             rules = pickler.dispatch_table.items()
             pickler.dispatch_table = {k: r for k, r in rules if not _is_torchs_sharing(r)}
@@ -55,15 +55,15 @@ class Sender:
         leaves = layout.place(values)
         for lease in layout.leases:  # only now, when nothing more can fail
             lease.slot.state = SENT
-        self._pool.end_batch()
+        self.pool.end_batch()
         hidden = bool(layout.leases or pins) and _hides_some(batch, values)
         return body.getvalue(), leaves, layout.blocks, hidden
 
-    def _lease(self, nbytes: int) -> Lease | None:
+    def lease(self, nbytes: int) -> Lease | None:
         if nbytes < SMALL or not self.has_slots:
             return None
         try:
-            return self._pool.take(nbytes)
+            return self.pool.take(nbytes)
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 return None  # it goes inside the message
@@ -73,7 +73,7 @@ class Sender:
             ) from error
 
 
-class _Pickler(ForkingPickler):
+class _BatchPickler(ForkingPickler):
     """Sets aside the tensors and arrays that we carry ourselves."""
 
     def __init__(self, file: io.BytesIO, has_slots: bool) -> None:
@@ -133,7 +133,7 @@ class _Layout:
 
     def _together(self, start: int, views: dict[int, Tensor]) -> dict[int, Leaf]:
         tensors = list(views.values())
-        lease = self._sender._pool.leases.get(start)
+        lease = self._sender.pool.leases.get(start)
         if lease is not None and lease.slot.state == FREE and lease not in self.leases:
             first, block = 0, self._add(lease)
         else:
@@ -155,7 +155,7 @@ class _Layout:
         return block, array.dtype, array.shape, array.strides, 0
 
     def _copy(self, address: int, nbytes: int) -> int:
-        if (lease := self._sender._lease(nbytes)) is None:
+        if (lease := self._sender.lease(nbytes)) is None:
             self.blocks.append(ctypes.string_at(address, nbytes))
             return len(self.blocks) - 1
         ctypes.memmove(lease.slot.address, address, nbytes)

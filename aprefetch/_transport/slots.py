@@ -20,6 +20,8 @@ from weakref import WeakSet
 import numpy as np
 import torch
 
+from .._batch.tensors import tensor_over
+
 FREE, SENT, RETIRED = range(3)  # the header's first byte; a retired slot is never used again
 _STATE, _MAPPED, _PINNED = range(3)  # the header's bytes
 _HEADER = mmap.PAGESIZE
@@ -64,8 +66,8 @@ class Slot:
     unpin: Callable[[Callable[[], object]], None] | None = None  # gets what unmaps the slot
 
     def __init__(self, size: int, descriptor: int = -1) -> None:
-        """Map a shared file, or private memory if there is none."""
-        kind = mmap.MAP_SHARED if descriptor >= 0 else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        """Map a file, or nameless memory. Neither is copy-on-write, which CUDA cannot follow."""
+        kind = mmap.MAP_SHARED | (0 if descriptor >= 0 else mmap.MAP_ANONYMOUS)
         access, length = mmap.PROT_READ | mmap.PROT_WRITE, _HEADER + size
         start = _checked(_libc.mmap(None, length, access, kind | mmap.MAP_POPULATE, descriptor, 0))
         self.size = size
@@ -105,7 +107,7 @@ class Slot:
         finally:
             os.close(own)
             del gone  # or it would make a cycle with its traceback
-        slot._header[_MAPPED] = True
+        slot.note_mapped()
         return slot
 
     @property
@@ -115,6 +117,9 @@ class Slot:
     @state.setter
     def state(self, state: int) -> None:
         self._header[_STATE] = state
+
+    def note_mapped(self) -> None:
+        self._header[_MAPPED] = True
 
     def is_pinned(self) -> bool:
         """Tell whether either process has registered the slot with CUDA."""
@@ -160,10 +165,7 @@ class Lease:
 
 def storage_over(owner: Any) -> torch.UntypedStorage:
     """Return a storage over a lease, or an array of bytes, which it keeps alive."""
-    storage = torch.from_numpy(np.asarray(owner)).untyped_storage()
-    # Sending a tensor to another process swaps its storage's memory, under any NumPy view of it.
-    vars(storage)["_aprefetch_owner"] = owner
-    return storage
+    return tensor_over(np.asarray(owner)).untyped_storage()
 
 
 def tensor_on(

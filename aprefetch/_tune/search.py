@@ -1,7 +1,6 @@
 """`tune`: choose which settings to measure, within a budget."""
 
 import contextlib
-import random
 import statistics
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -9,17 +8,18 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from .. import _checks
 from .._loader.loader import DataLoader as OurLoader
+from .._loader.rngs import globals_restored
+from .._loader.settings import Settings
 from .._observe.machine import free_memory, usable_cores
 from .._sources.traits import is_from_accelerate, is_iterable
 from .result import Tuning
-from .settings import Settings
+from .settings import Candidate
 from .trial import Measurement, Trial
 
 _NOISE = 0.04  # settings this close to the fastest count as equal to it
@@ -68,12 +68,12 @@ class _Search:
     def __init__(
         self, loader: DataLoader[Any], step: Callable[[Any], object] | None, budget: float
     ) -> None:
-        self.measured: dict[Settings, list[Trial]] = {}
+        self.measured: dict[Candidate, list[Trial]] = {}
         self.confirming = False
         self._loader = loader
         self._step = step
         self._budget = budget
-        self._given = Settings.of(loader)
+        self._given = Candidate.of(loader)
         self._notes: list[str] = []
         if is_iterable(loader.dataset):
             self._notes.append(
@@ -91,7 +91,7 @@ class _Search:
     def out_of_time(self) -> bool:
         return perf_counter() + self._longest > self._deadline
 
-    def measure(self, settings: Settings) -> None:
+    def measure(self, settings: Candidate) -> None:
         started = perf_counter()
         deadline = min(started + max(self._budget / 3, 2 * self._longest), self._deadline)
         measurement = Measurement(self._loader, settings, self._step)
@@ -100,7 +100,7 @@ class _Search:
         if trial.error is None:
             self._longest = max(self._longest, perf_counter() - started)
 
-    def plan(self) -> Iterator[Settings]:
+    def plan(self) -> Iterator[Candidate]:
         """Yield the settings to measure. Each choice looks at the results so far."""
         yield self._given
         if is_iterable(self._loader.dataset):
@@ -111,7 +111,7 @@ class _Search:
         for _ in range(2):
             yield from sorted(filter(self._rate, self.measured), key=self._rate)[:-4:-1]
 
-    def _worker_counts(self) -> Iterator[Settings]:
+    def _worker_counts(self) -> Iterator[Candidate]:
         start = self._given.with_workers(usable_cores())
         yield start
         for concurrency in self._concurrencies():  # first, since it changes how many workers help
@@ -142,7 +142,7 @@ class _Search:
         loader = self._loader
         if not isinstance(loader, OurLoader):
             return []
-        least = loader._refreshed().settings.recipe.concurrency
+        least = Settings.of(loader).recipe.concurrency
         if loader.seed is not None and not least:
             self._notes.append("concurrency stays off: with it, seed fixes only the shuffle.")
             return []
@@ -150,12 +150,12 @@ class _Search:
             self._notes.append("concurrency needs a __getitem__ that is safe to call from threads.")
         return [count for count in (8, 32, 128, 512) if count > least]
 
-    def _best(self, candidates: Collection[Settings]) -> Settings:
+    def _best(self, candidates: Collection[Candidate]) -> Candidate:
         """Return the cheapest of the settings that are within noise of the fastest."""
         good_enough = max(map(self._rate, candidates)) * (1 - _NOISE)
         return min(settings for settings in candidates if self._rate(settings) >= good_enough)
 
-    def _variations(self, base: Settings) -> Iterator[Settings]:
+    def _variations(self, base: Candidate) -> Iterator[Candidate]:
         changes: list[dict[str, Any]] = []
         if base.num_workers and self._rate(base):
             changes += [{"prefetch_factor": 4 if base.prefetch_factor < 4 else 2}]
@@ -172,16 +172,16 @@ class _Search:
             yield base._replace(**change)
             base = self._better(base, base._replace(**change))
 
-    def _better(self, usual: Settings, changed: Settings) -> Settings:
+    def _better(self, usual: Candidate, changed: Candidate) -> Candidate:
         return changed if self._rate(changed) > self._rate(usual) * (1 + _NOISE) else usual
 
-    def _may_double(self, settings: Settings) -> bool:
+    def _may_double(self, settings: Candidate) -> bool:
         if not self._rate(settings) or settings.num_workers * 2 > _MOST_WORKERS:
             return False
         used, free = self.measured[settings][0].memory, free_memory()
-        return used is None or free is None or 2 * used < free
+        return used is None or 2 * used < free
 
-    def _rate(self, settings: Settings) -> float:
+    def _rate(self, settings: Candidate) -> float:
         trials = self.measured.get(settings, [])
         return statistics.fmean([t.batches_per_second for t in trials if t.error is None] or [0.0])
 
@@ -204,11 +204,6 @@ class _Search:
 
 @contextlib.contextmanager
 def _rng_restored() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
     gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with globals_restored(), torch.random.fork_rng(gpus):
+        yield

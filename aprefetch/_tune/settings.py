@@ -3,21 +3,17 @@
 import contextlib
 import copy
 import io
-import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
 from .._loader.loader import DataLoader as OurLoader
-from .._torch_private import forget_iterator
+from .._loader.rngs import GENERATORS
+from .._torch_private.loaders import forget_iterator
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
-
-class Settings(NamedTuple):
+class Candidate(NamedTuple):
     """In order of cost, so that the least of several settings is the cheapest."""
 
     num_workers: int
@@ -27,7 +23,7 @@ class Settings(NamedTuple):
     concurrency: int = 0  # only our own loader has it
 
     @classmethod
-    def of(cls, loader: DataLoader[Any]) -> "Settings":
+    def of(cls, loader: DataLoader[Any]) -> "Candidate":
         return cls(
             loader.num_workers,
             loader.prefetch_factor or 2,
@@ -36,10 +32,10 @@ class Settings(NamedTuple):
             (loader.concurrency or 0) if isinstance(loader, OurLoader) else 0,
         )
 
-    def with_workers(self, count: int) -> "Settings":
+    def with_workers(self, count: int) -> "Candidate":
         if count:
             return self._replace(num_workers=count)
-        return Settings(0, 2, False, self.pin_memory, self.concurrency)
+        return Candidate(0, 2, False, self.pin_memory, self.concurrency)
 
     def keywords(self, loader: DataLoader[Any]) -> dict[str, Any]:
         """Return DataLoader's arguments, with `collate_fn` unless that is the default."""
@@ -68,7 +64,7 @@ def with_keywords(loader: DataLoader[Any], keywords: dict[str, Any]) -> DataLoad
 
 
 @contextlib.contextmanager
-def for_trial(loader: DataLoader[Any], settings: Settings) -> Iterator[DataLoader[Any]]:
+def for_trial(loader: DataLoader[Any], settings: Candidate) -> Iterator[DataLoader[Any]]:
     """Copy a loader so that reading it advances none of the original's state."""
     trial = with_keywords(loader, settings.keywords(loader))
     dataset = loader.dataset
@@ -90,7 +86,7 @@ def _copy_dataset(dataset: Any) -> Any:
     copied = copy.copy(dataset)
     memo = {id(dataset): copied}
     for name, value in vars(dataset).items():
-        if isinstance(dataset, IterableDataset) or isinstance(value, _GENERATORS):
+        if isinstance(dataset, IterableDataset) or isinstance(value, GENERATORS):
             try:
                 vars(copied)[name] = copy.deepcopy(value, memo)
             except TypeError:

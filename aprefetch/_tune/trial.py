@@ -15,10 +15,13 @@ from .._errors import Stalled
 from .._loader.loader import DataLoader as OurLoader
 from .._observe.machine import memory_of
 from .._pipeline.stream import Stream, stream
-from .._torch_private import WorkerPool, persistent_iterator
-from .settings import Settings, for_trial
+from .._torch_private.loaders import WorkerPool, persistent_iterator
+from .settings import Candidate, for_trial
 
 _LATE, _ENDED = object(), object()
+# The stream only keeps the deadline. Any help that it gave would be missing from the tuned loader.
+_AS_THE_PLAIN_LOOP: dict[str, Any] = {"depth": 0, "pack": False, "snapshot": False, "timeout": 0.05}
+_AS_THE_PLAIN_LOOP |= {"restart": True, "force_overlap": True, "sharded": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +38,7 @@ class Trial:
 
 
 @dataclass
-class _Pass:
+class _TimedPass:
     """The times of one pass of a trial."""
 
     started: float = field(default_factory=perf_counter)
@@ -49,14 +52,14 @@ class Measurement:
     """Runs for about `seconds`, and gives up at `deadline`."""
 
     def __init__(
-        self, loader: DataLoader[Any], settings: Settings, step: Callable[[Any], object] | None
+        self, loader: DataLoader[Any], settings: Candidate, step: Callable[[Any], object] | None
     ) -> None:
         self._loader = loader
         self._settings = settings
         self._step = step
         # Workers deliver in rounds, so a rate is taken from the end of one to the end of another.
         self._round = max(settings.num_workers, 1)
-        self._passes: list[_Pass] = []
+        self._passes: list[_TimedPass] = []
         self._other_children = set(multiprocessing.active_children())
 
     def run(self, seconds: float, deadline: float) -> Trial:
@@ -65,7 +68,7 @@ class Measurement:
             with (
                 for_trial(self._loader, self._settings) as loader,
                 _workers_ended(loader),
-                stream(loader, depth=2, timeout=0.05, restart=True) as batches,
+                stream(loader, **_AS_THE_PLAIN_LOOP) as batches,
             ):
                 self._read(batches, seconds, deadline)
                 memory = self._measure_memory(batches, deadline)
@@ -105,7 +108,7 @@ class Measurement:
                 return
 
     def _read_pass(self, batches: Stream[Any], enough_at: float, deadline: float) -> None:
-        iterator, this = iter(batches), _Pass()
+        iterator, this = iter(batches), _TimedPass()
         self._passes.append(this)
         while (batch := _next_batch(iterator, deadline)) is not _LATE:
             if batch is _ENDED:
@@ -117,7 +120,7 @@ class Measurement:
             if rounds >= 3 and not rest and perf_counter() >= enough_at:
                 return
 
-    def _take_step(self, batch: Any, batches: Stream[Any], this: _Pass) -> None:
+    def _take_step(self, batch: Any, batches: Stream[Any], this: _TimedPass) -> None:
         began = perf_counter()
         if self._step is not None:
             try:
@@ -172,5 +175,4 @@ def _workers_ended(loader: DataLoader[Any]) -> Iterator[None]:
         if isinstance(loader, OurLoader):
             loader.close()
         elif (pool := WorkerPool.behind(persistent_iterator(loader))) is not None:
-            pool.kill(reading=lambda: False)
             pool.shut_down(loader)

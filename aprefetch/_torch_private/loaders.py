@@ -1,92 +1,36 @@
-"""Every use of PyTorch's private API. Each has a fallback that is slower or notices less."""
+"""A DataLoader's iterator, and the worker processes behind it."""
 
 import contextlib
-import ctypes
-import importlib
 import os
 import pickle
-import re
 import struct
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import numpy as np
-import torch
-from torch.overrides import TorchFunctionMode
+from torch.utils.data._utils import fetch, signal_handling, worker
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-
-def _find(module: str, name: str) -> Any:
-    try:
-        return getattr(importlib.import_module(module), name, None)
-    except ImportError:
-        return None
-
-
-_PYTREE_NODES = _find("torch.utils._pytree", "SUPPORTED_NODES") or {}
-_COLLATE_RULES = _find("torch.utils.data._utils.collate", "default_collate_fn_map") or {}
-_STOCK_RULES: dict[type, Any] = {
-    torch.Tensor: _find("torch.utils.data._utils.collate", "collate_tensor_fn"),
-    np.ndarray: _find("torch.utils.data._utils.collate", "collate_numpy_array_fn"),
-}
-_WORKER_MODULE = _find("torch.utils.data._utils", "worker")
-_WORKER_INFO = _find("torch.utils.data._utils.worker", "WorkerInfo")
 ITERATION_METHODS = ("_get_iterator", "_index_sampler", "_auto_collation")  # of a DataLoader
-_PIN = _find("torch.utils.data._utils.pin_memory", "pin_memory")
-_FORGET_PIDS = _find("torch.utils.data._utils.signal_handling", "_remove_worker_pids")
-_LOADER_ITERATOR = _find("torch.utils.data.dataloader", "_BaseDataLoaderIter") or ()
-_MODE_STACK = _find("torch.overrides", "_get_current_function_mode_stack")
-_DEVICE_MODE = _find("torch.utils._device", "DeviceContext")
-# Looked up for every batch, so not behind a call. The flag is true while the profiler runs.
-PROFILER_STATE, PROFILER_FLAG = vars(torch.autograd.profiler), "_is_profiler_enabled"
-
-
-def pytree_parts(value: Any) -> tuple[Sequence[Any], Callable[[Iterable[Any]], Any]] | None:
-    """Return a registered pytree type's children, and a function that rebuilds it from others."""
-    registration = _PYTREE_NODES.get(type(value))
-    if registration is None:
-        return None
-    children, context = registration.flatten_fn(value)
-    return list(children), lambda replaced: registration.unflatten_fn(replaced, context)
-
-
-@contextlib.contextmanager
-def stacking_with(stack: Callable[[Any], torch.Tensor | None]) -> Iterator[None]:
-    """Let `stack` try first whenever `default_collate` meets tensors. It is process-wide."""
-    if not has_stock_collate_rule(torch.Tensor):
-        yield
-        return
-
-    def rule(tensors: Any, **options: Any) -> Any:
-        stacked = stack(tensors)
-        return _STOCK_RULES[torch.Tensor](tensors, **options) if stacked is None else stacked
-
-    _COLLATE_RULES[torch.Tensor] = rule
-    try:
-        yield
-    finally:
-        _COLLATE_RULES[torch.Tensor] = _STOCK_RULES[torch.Tensor]
-
-
-def has_stock_collate_rule(kind: type) -> bool:
-    """Tell whether `default_collate` treats a type as it does when nobody has changed it."""
-    return kind in _COLLATE_RULES and _COLLATE_RULES[kind] is _STOCK_RULES[kind]
-
-
-def can_set_worker_info() -> bool:
-    return _WORKER_INFO is not None and hasattr(_WORKER_MODULE, "_worker_info")
 
 
 def set_worker_info(**fields: Any) -> None:
     """Set what `get_worker_info()` returns in this process."""
-    _WORKER_MODULE._worker_info = _WORKER_INFO(**fields)
+    worker._worker_info = worker.WorkerInfo(**fields)
 
 
-def pin_batch(batch: Any) -> Any:
-    """Do to a batch what a loader's `pin_memory=True` does."""
-    return batch if _PIN is None else _PIN(batch)
+def on_new_fetcher(change: Callable[[Any], None]) -> None:
+    """In one of PyTorch's workers, see the object that reads `.dataset` as each pass begins."""
+    base: Any = fetch._BaseDatasetFetcher
+    initialize = base.__init__
+
+    def initialize_and_change(fetcher: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(fetcher, *args, **kwargs)
+        if worker._worker_info is not None and fetcher.dataset is worker._worker_info.dataset:
+            change(fetcher)
+
+    base.__init__ = initialize_and_change
 
 
 def collate_fn_of(iterator: Any) -> Any:
@@ -94,55 +38,14 @@ def collate_fn_of(iterator: Any) -> Any:
     return getattr(iterator, "_collate_fn", None)
 
 
-def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Return a sparse COO tensor's arrays; the public accessors refuse an uncoalesced one."""
-    if tensor.is_coalesced():
-        return [tensor.indices(), tensor.values()]
-    return [tensor._indices(), tensor._values()]
+def is_torchdatas(loader: Any) -> bool:
+    return hasattr(loader, "next_iter_state")
 
 
-def default_device() -> Any:
-    """Return this thread's default device, in a form for `default_device_set`."""
-    if _MODE_STACK is None or _DEVICE_MODE is None:
-        return torch.get_default_device()
-    return tuple(mode for mode in _MODE_STACK() if isinstance(mode, _DEVICE_MODE))
-
-
-@contextlib.contextmanager
-def default_device_set(default: Any) -> Iterator[None]:
-    if isinstance(default, torch.device):
-        with contextlib.nullcontext() if default.type == "cpu" else default:
-            yield
-        return
-    # The public ways also write a process-wide variable, which belongs to the consumer.
-    with contextlib.ExitStack() as stack:
-        for mode in default:
-            TorchFunctionMode.__enter__(mode)
-            stack.callback(TorchFunctionMode.__exit__, mode, None, None, None)
-        yield
-
-
-def _find_generator_lock() -> slice | None:
-    """Find the mutex in a CPU generator: the zeros between its header and its device."""
-    if sys.platform != "linux" or not hasattr(probe := torch.Generator(), "_cdata"):
-        return None
-    layout = re.match(
-        rb"(?:.{8}){2,3}?((?:\0{8}){5,6})\0\xff", ctypes.string_at(probe._cdata, 80), re.DOTALL
-    )
-    return layout and slice(*layout.span(1))
-
-
-_GENERATOR_LOCK = _find_generator_lock()
-
-
-def unlock_default_generator() -> None:
-    """In a forked child, free the lock that a thread of the parent may have held."""
-    if (lock := _GENERATOR_LOCK) is not None:
-        ctypes.memset(torch.default_generator._cdata + lock.start, 0, lock.stop - lock.start)  # type: ignore[attr-defined]
-
-
-def is_loader_iterator(value: Any) -> bool:
-    return issubclass(type(value), _LOADER_ITERATOR)
+def forget_loaded_state(loader: Any) -> None:
+    """Make a StatefulDataLoader start from the beginning."""
+    loader.load_state_dict({})
+    loader.next_iter_state = None
 
 
 def makes_stock_iterators(loader: Any) -> bool:
@@ -152,7 +55,7 @@ def makes_stock_iterators(loader: Any) -> bool:
 
 def owns_workers(value: Any) -> bool:
     """Tell whether a value is a DataLoader's iterator, with worker processes."""
-    return is_loader_iterator(value) and hasattr(value, "_workers")
+    return issubclass(type(value), _BaseDataLoaderIter) and hasattr(value, "_workers")
 
 
 def pending_iterator(loader: Any) -> Any:
@@ -212,10 +115,10 @@ class WorkerPool:
 
     def take_from_sigchld(self) -> None:
         """Keep PyTorch's SIGCHLD handler from raising, on the main thread and at any line."""
-        if _FORGET_PIDS is not None and getattr(self.iterator, "_worker_pids_set", False):
+        if getattr(self.iterator, "_worker_pids_set", False):
             self.iterator._worker_pids_set = False
             with contextlib.suppress(ValueError):  # another thread has just done it
-                _FORGET_PIDS(id(self.iterator))
+                signal_handling._remove_worker_pids(id(self.iterator))  # type: ignore[attr-defined]
 
     def needs(self, process: BaseProcess) -> bool:
         """Tell whether the loader still counts on this worker, or has seen it fail."""
@@ -226,13 +129,12 @@ class WorkerPool:
             return True
         return bool(status[self.processes().index(process)])
 
-    def kill(self, reading: Callable[[], bool]) -> None:
-        """Kill the workers, and make whoever is waiting for their results fail at once."""
+    def give_up(self, reading: Callable[[], bool]) -> None:
+        """Make whoever waits for the workers fail at once. Ending them is left to the caller."""
+        self.iterator._workers = [each for each in self.processes() if each.exitcode is not None]
         pin_thread = getattr(self.iterator, "_pin_memory_thread", None)
         if pin_thread is not None:
             self.iterator._pin_memory_thread_done_event.set()
-        for process in self.processes():
-            process.kill()
         if pin_thread is None:
             self._jam_results(reading)
             return

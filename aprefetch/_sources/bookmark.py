@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 Phase: TypeAlias = Literal["start", "middle", "last", "end", "abandoned"]
 
 
-class Position(NamedTuple):
+class Bookmark(NamedTuple):
     """The epoch to go on with, and the source's own state."""
 
     epoch: int = 0
@@ -15,9 +15,10 @@ class Position(NamedTuple):
     state: Any = None
     batch: int = 0  # how many of the epoch's batches come before
     loaded: bool = False  # it came from `load_state_dict`, and nothing has been delivered since
+    ahead: tuple[int, ...] = ()  # per member of a fan, the later rounds that it has had too
 
     def for_new_pass(self) -> Self:
         """Return the position from which a source that starts again is read next."""
         if self.at not in ("middle", "last"):
             return self
-        return self._replace(at="end" if self.at == "last" else "abandoned", batch=0)
+        return self._replace(at="end" if self.at == "last" else "abandoned", batch=0, ahead=())
