@@ -17,7 +17,7 @@ from ._transport.packed import packed
 from ._tune.result import Tuning
 from ._tune.search import tune
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batcher",

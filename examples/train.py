@@ -6,7 +6,6 @@ import sys
 import torch
 from digits import load_digits, small_cnn, split, train_step
 from image_folder import SIDE, BadImages, ImageFolder
-from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import aprefetch
@@ -22,26 +21,24 @@ async def main(images_folder, epochs):
         (train_set, test_set), model = split(dataset), small_cnn(3, len(dataset.classes), SIDE)
         workers, transform = 2, aprefetch.Normalize(0.5, 0.25)
 
-    def stream(dataset, shuffle):
-        loader = DataLoader(dataset, batch_size=32, shuffle=shuffle, num_workers=workers)
-        return aprefetch.stream(loader, transform=transform)
-
-    train_batches = stream(train_set, shuffle=True)
-    model.to(train_batches.device)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    options = {"batch_size": 32, "num_workers": workers, "device": device, "transform": transform}
+    train_batches = aprefetch.DataLoader(train_set, shuffle=True, **options)
+    model.to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     with tqdm(total=epochs * len(train_batches), unit="batch") as bar:
-        for epoch, batches in train_batches.epochs(epochs):
-            async for images, labels in batches:
+        for epoch in range(epochs):
+            async for images, labels in train_batches:
                 loss = train_step(model, optimizer, images, labels)
                 bar.update()
             bar.set_postfix(epoch=epoch + 1, loss=float(await aprefetch.to_host(loss)))
 
     model.requires_grad_(False)
     right = 0
-    async for images, labels in stream(test_set, shuffle=False):
+    async for images, labels in aprefetch.DataLoader(test_set, **options):
         right += (model(images).argmax(dim=1) == labels).sum()
     accuracy = int(await aprefetch.to_host(right)) / len(test_set)
-    print(f"test accuracy on {train_batches.device}: {accuracy:.1%}\n")
+    print(f"test accuracy on {device}: {accuracy:.1%}\n")
     print(f"the last epoch:\n{train_batches.stats()}")
 
 

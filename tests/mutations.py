@@ -31,7 +31,7 @@ MUTATIONS = {
         SENDER,
         "bool(layout.leases or pins) and",
         "False and",
-        "never_gets",
+        "hidden_in_an_object",
     ),
     "sleeping waits": (ORDERING, "blocking=True", "blocking=False", "nothing_spins"),
     "protecting events from forks": (ORDERING, "protect(self)", "pass", "test_forks"),
@@ -43,7 +43,7 @@ MUTATIONS = {
     "a pool of our own": (CUDA, "_PRIORITY = -2", "_PRIORITY = 0", "a_users_stream"),
     "catching up with the consumer": (CUDA, "queued.wait(", "(", "outlives_its_pass"),
     "the default device": (
-        "_torch_private.py",
+        "_torch_private/tensors.py",
         "mode in default:",
         "mode in ():",
         "default_device",

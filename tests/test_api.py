@@ -73,7 +73,6 @@ API = {
         "close": "(self)",
         "bad_samples": None,
         "worker_init_fn": None,
-        "force_overlap": None,
     },
     "Stalled": {},
     "Overloaded": {},

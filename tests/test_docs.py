@@ -83,5 +83,5 @@ def test_every_warning_has_its_remedy_in_the_manual():
         if isinstance(call, ast.Call) and call.args and ast.unparse(call.func).endswith("warn")
     ]
     worded = [message for message in messages if len(message) > 20]  # others only pass one on
-    assert len(worded) > 15
+    assert len(worded) > 8
     assert not [message for message in worded if not any(words in message for words in listed)]

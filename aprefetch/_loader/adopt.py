@@ -44,6 +44,7 @@ class _Wrapped(DataLoader[Any]):
     """Has no `state_dict`, which Accelerate would call for every batch, a batch ahead."""
 
     _wrapper: "weakref.ref[Any] | None" = None
+    _implied: list[str]
     _iteration = 0  # the wrapper's, at the last pass
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]

@@ -50,7 +50,7 @@ class AsyncReads(Reads):
 
     def start(self, reads: list[Read]) -> None:
         for read in reads:
-            read.started = True
+            self._begin(read)
         call_on_loop(self._private.loop, self._enqueue, reads)
 
     def call_off(self, reads: list[Read]) -> None:

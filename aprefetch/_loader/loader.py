@@ -52,7 +52,6 @@ class DataLoader(data.DataLoader[T_co]):
             draw from a global generator or call a collective.
     """
 
-    force_overlap = False  # of a loader that was pickled without it
     _implied: Collection[str] = ()  # options that a wrapper around us would honour anyway
     _stream: Stream[Any] | None  # of the latest pass, if it went through a pipeline
 
@@ -244,6 +243,7 @@ class DataLoader(data.DataLoader[T_co]):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self.force_overlap = False  # if it was pickled without
         vars(self).update(state, _core=Core(state["_core"]), _meter=_new_meter())
 
     def _refreshed(self) -> Core:

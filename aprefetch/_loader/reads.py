@@ -14,7 +14,7 @@ from .._device.modes import Modes
 from .._device.mover import Mover
 from .._device.resolve import CPU
 from .._sources.reader import Interrupted
-from .._sync.overlap import UNTRIED, Trust, watch_this_thread
+from .._sync.overlap import HELD, UNTRIED, Trust, watch_this_thread
 from .._sync.threads import Jobs, join
 from .._sync.waiting import Condition, sleep_until
 from .gate import Gate
@@ -65,12 +65,21 @@ class Reads:
         self._awaited: Read | None = None
         self._queue: SimpleQueue[Read | None] = SimpleQueue()
         self._readers = 0
+        self._under_way: set[Read] = set()
 
     def may_run_ahead(self) -> bool:
         return self._gate is None or self._gate.is_open()
 
-    def consumer_waiting(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._gate is None else self._gate.waiting()
+    @contextlib.contextmanager
+    def consumer_waiting(self, timeout: float = 0.0) -> Iterator[None]:
+        if (gate := self._gate) is None:
+            yield
+            return
+        with gate.waiting():
+            yield
+        if gate.guard.trust.verdict is HELD and self._under_way:  # one may just have been let go
+            with gate.waiting():
+                all(self.wait(read, timeout) for read in self._under_way.copy())
 
     def complete(self, reads: list[Read], start_ahead: Callable[[], None], timeout: float) -> bool:
         """Wait for some reads, which run one by one until `start_ahead` may be called.
@@ -101,7 +110,7 @@ class Reads:
 
     def start(self, reads: list[Read]) -> None:
         for read in reads:
-            read.started = True
+            self._begin(read)
             self._queue.put(read)
             if self._readers < self._concurrency and not self._stopped:
                 self._readers += 1
@@ -137,8 +146,13 @@ class Reads:
         self.stop()
         join(self._jobs.alive())
 
+    def _begin(self, read: Read) -> None:
+        read.started = True
+        self._under_way.add(read)
+
     def _finish(self, read: Read) -> None:
         read.done = True
+        self._under_way.discard(read)
         if read is self._awaited:
             self._changed.notify()
 

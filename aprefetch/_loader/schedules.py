@@ -71,7 +71,7 @@ class LocalMap(Schedule):
         if not window:
             return None
         since, (work, reads) = perf_counter(), window[0]
-        with fetcher.reads.consumer_waiting():
+        with fetcher.reads.consumer_waiting(settings.timeout):
             if not fetcher.reads.complete(reads or [], self._start_reads, settings.timeout):
                 raise TimedOut(settings.timeout)
             waited = perf_counter() - since

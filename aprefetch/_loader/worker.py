@@ -60,10 +60,10 @@ def main(
     set_worker_info(id=number, num_workers=count, seed=seed + number, dataset=recipe.dataset)
     tickets.setblocking(False)
     with contextlib.suppress(Interrupted, KeyboardInterrupt):
-        _Server(recipe, Link(end), keep_from_forks(tickets), number).run()
+        _Serving(recipe, Link(end), keep_from_forks(tickets), number).run()
 
 
-class _Server:
+class _Serving:
     """Makes the batches that it is asked for, in order."""
 
     def __init__(self, recipe: Recipe, link: Link, tickets: socket.socket, number: int) -> None:

@@ -262,7 +262,7 @@ class Cursor:
 
     def _after_the_end(self) -> Any:
         self.leave()
-        if self._outcome == "failed":
+        if self._outcome == "failed" and self.pipeline.options.after_error == "stop":
             self._outcome = "ended"
             warnings.warn(
                 "an error ended this pass, so its remaining batches will not come; to go on after "

@@ -73,7 +73,7 @@ class Handle:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """End the current pass, and make the next one go on from `state`."""
         pipeline = self._checkpointed("load_state_dict()")
-        position, step = decode(state)
+        position, step = decode(state, len(pipeline.movers))
         self.close()
         pipeline.load(position)
         pipeline.step = step

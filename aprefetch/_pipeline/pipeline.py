@@ -164,11 +164,6 @@ class Pipeline:
 
     def load(self, position: Bookmark) -> None:
         """Go on from a position. The caller has closed the pipeline, and waited for that."""
-        if position.ahead and len(position.ahead) != len(self.movers):
-            raise ValueError(
-                f"the state is from a fan of {len(position.ahead)} members that stood at different "
-                f"batches, so it cannot go on with {len(self.movers)}"
-            )
         if any(job.thread and not job.done for job in self.jobs.alive()):
             raise RuntimeError("cannot load a state while the last pass is stuck in the source")
         self.steward.load(position)

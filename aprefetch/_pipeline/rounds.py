@@ -10,20 +10,32 @@ from .transfer import move_on_delivery
 class RoundCursor(Cursor):
     """Gives a tuple with one batch per member, all of one round."""
 
+    def _in_round(self) -> list[Lane]:
+        """Leave out the members that had the next round before their state was saved."""
+        if not (ahead := self._pass.producer.router.ahead):
+            return self._lanes
+        number = self._lanes[ahead.index(min(ahead))].queue.round_gone + 1
+        return [
+            lane
+            for lane, had in zip(self._lanes, ahead, strict=True)
+            if had <= max(number, min(ahead))
+        ]
+
     def _has_news(self) -> bool:
-        heads = [lane.head() for lane in self._lanes]
-        if self._out_of_round(heads):
+        lanes = self._in_round()
+        heads = [lane.head() for lane in lanes]
+        if self._out_of_round(lanes, heads):
             return True
         ended = self._pass.producer.ended
-        lacking = [self._is_drained(lane) for lane in self._lanes if not lane.queue.ready]
+        lacking = [self._is_drained(lane) for lane in lanes if not lane.queue.ready]
         return all(lacking) if ended else any(lacking) or not lacking
 
-    def _out_of_round(self, heads: list[Parcel | None]) -> list[Lane]:
+    def _out_of_round(self, lanes: list[Lane], heads: list[Parcel | None]) -> list[Lane]:
         """Return the lanes headed by a fetch's error, or by a round that some lane has not got.
 
         Members that left an earlier pass at different points have kept different rounds.
         """
-        pairs = list(zip(self._lanes, heads, strict=True))
+        pairs = list(zip(lanes, heads, strict=True))
         if errors := [lane for lane, head in pairs if head is not None and head.round is None]:
             return errors[:1]
         if self.pipeline.options.mode == "first_free":
@@ -33,19 +45,20 @@ class RoundCursor(Cursor):
 
     def _take_ready(self) -> Any:
         ended = self._pass.producer.ended
-        heads = [lane.head() for lane in self._lanes]
-        if strays := self._out_of_round(heads):
+        lanes = self._in_round()
+        heads = [lane.head() for lane in lanes]
+        if strays := self._out_of_round(lanes, heads):
             for lane, parcel in self._take_from(strays):
                 if parcel.round is None:
                     raise self._error_of([(lane, parcel)])
                 lane.skip(parcel)
             return NOT_YET
-        lacking = [lane for lane, head in zip(self._lanes, heads, strict=True) if head is None]
+        lacking = [lane for lane, head in zip(lanes, heads, strict=True) if head is None]
         if len(lacking) == len(heads):
             return self._end()
         if lacking and (not ended or any(lane.queue.held() for lane in lacking)):
             return NOT_YET
-        taken = self._take_from([lane for lane in self._lanes if lane not in lacking])
+        taken = self._take_from([lane for lane in lanes if lane not in lacking])
         if len(taken) < len(heads) and self.is_out():  # closing has emptied some lanes
             for lane, parcel in taken:
                 lane.drop(parcel) if lane.is_dropping() else lane.put_back(parcel)

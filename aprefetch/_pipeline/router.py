@@ -26,7 +26,7 @@ class Router:
         self.routed = 0
         self._options = options
         self._snapshot = snapshot
-        self._ahead = ahead  # per member, the first rounds that it has had already
+        self.ahead = ahead  # per member, the first rounds that it has had already
         self._everyone = range(members)
         self._alone = [(member,) for member in self._everyone]
         self._per_round = members  # batches
@@ -58,7 +58,7 @@ class Router:
             self._marks.append(mark)
         self.routed += 1
         for member, parcel in zip(chosen, parcels, strict=True):
-            if self._ahead and number < self._ahead[member]:
+            if self.ahead and number < self.ahead[member]:
                 lanes[member].leave_out(number, self._marks)
             elif parcel is None:
                 lanes[member].pass_over(number)

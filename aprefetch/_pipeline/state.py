@@ -26,7 +26,7 @@ def encode(position: Bookmark, step: int) -> dict[str, Any]:
     }
 
 
-def decode(state: Any) -> tuple[Bookmark, int]:
+def decode(state: Any, members: int) -> tuple[Bookmark, int]:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not a {type(state).__name__}")
     version = state.get("version", VERSION)
@@ -47,6 +47,11 @@ def decode(state: Any) -> tuple[Bookmark, int]:
     ahead = state["ahead"]
     if type(ahead) is not list or any(type(count) is not int or count < 0 for count in ahead):
         raise ValueError(f"the state's 'ahead' must be a list of whole numbers, not {ahead!r:.60}")
+    if ahead and len(ahead) != members:
+        raise ValueError(
+            f"the state is from a fan of {len(ahead)} members that stood at different batches, so "
+            f"it cannot go on with {members}"
+        )
     if (at := state["at"]) not in get_args(Phase):
         raise ValueError(f"the state's 'at' must be one of {get_args(Phase)}, not {at!r}")
     if at != "start" and state["source"] is None:

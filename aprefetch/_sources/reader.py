@@ -1,6 +1,6 @@
 """One iterator over a source: open it, read it, cut a read short, and tear it down."""
 
-from inspect import isasyncgenfunction, isgeneratorfunction
+from inspect import isasyncgen, isasyncgenfunction, isgenerator, isgeneratorfunction
 from queue import SimpleQueue
 from typing import Any, Final
 from weakref import proxy
@@ -33,7 +33,7 @@ class Reader:
 
     def survives(self, error: Exception) -> bool | None:
         """Tell whether reading goes on after this error; None leaves it to `after_error`."""
-        return None
+        return False if isgenerator(self.iterator) or isasyncgen(self.iterator) else None
 
     def interrupt(self, for_good: bool) -> None:
         """Cut short a read that is no longer wanted, where that can be done."""

@@ -1,6 +1,7 @@
 """What comes out is what went in, whatever the batch."""
 
 import io
+import threading
 
 import numpy as np
 import pytest
@@ -79,8 +80,8 @@ def test_other_leaves_arrive_as_they_are():
         def to(self, other_unit):
             raise AssertionError
 
-    leaves = [object(), Unit(), np.array(["a"]), np.ma.array([1]), np.float32(1), torch.Size([1])]
-    leaves += [torch.nn.Linear(1, 1), {1, 2}, len, Frozen]
+    leaves = [object(), Unit(), np.float32(1), torch.Size([1])]
+    leaves += [torch.nn.Linear(1, 1), frozenset({1}), len, Frozen]
     with pytest.warns(RuntimeWarning, match="inside a Linear"):
         delivered = through(leaves, "meta")
     for got, leaf in zip(delivered, leaves, strict=True):
@@ -149,3 +150,65 @@ def test_only_the_first_batch_must_have_a_keep_on_host_key():
     assert len(list(stream(batches, "cpu", keep_on_host=["names"]))) == 2
     with pytest.raises(ValueError, match=r"keep_on_host names batch\['names'\].* has \['x'\]"):
         list(stream(batches[::-1], "cpu", keep_on_host=["names"]))
+
+
+class Box:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+def test_a_snapshot_copies_what_a_source_refills_inside_objects():
+    def refilled():
+        records, box = np.zeros(1, [("n", int)]), Box(inner=Box(x=torch.zeros(1)), y=np.zeros(1))
+        names, raw = np.array(["0"]), bytearray(1)
+        for number in range(4):
+            records["n"], box.y[0], names[0], raw[0] = number, number, str(number), number
+            box.inner.x.fill_(number)
+            yield records, box, names, raw
+
+    for number, (records, box, names, raw) in enumerate(list(stream(refilled(), "cpu"))):
+        assert {int(records["n"][0]), int(box.inner.x), box.y[0], int(names[0]), raw[0]} == {number}
+
+
+def test_an_object_that_holds_tensors_and_cannot_be_copied_is_refused():
+    tensor = torch.ones(1)
+    for value in (Box(x=tensor, lock=threading.Lock()), lambda: tensor):
+        with pytest.raises(TypeError, match=f"{type(value).__name__} holds.*snapshot=False"):
+            list(stream([value], "cpu"))
+        assert list(stream([value], "cpu", snapshot=False)) == [value]
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [
+        bytes(4000),
+        "a" * 4000,
+        ["a" * 100] * 40,
+        bytearray(4000),
+        np.array(["a" * 1000]),
+        np.array([bytes(4000)], object),
+        Box(data=bytes(4000)),
+        Box(data=torch.zeros(1000)),
+    ],
+    ids=lambda payload: type(payload).__name__,
+)
+def test_every_kind_of_payload_is_counted(payload):
+    list(batches := stream([{"x": payload}], "cpu"))
+    assert 4000 <= batches.stats().bytes < 4100
+
+
+@pytest.mark.parametrize("wrap", [list, tuple, lambda parts: dict(enumerate(parts))])
+def test_containers_that_stand_in_too_many_places_are_refused(wrap):
+    batch = torch.ones(1)
+    for _ in range(40):
+        batch = wrap([batch, batch])
+    with pytest.raises(ValueError, match="parts repeat"):
+        list(stream([batch], "cpu"))
+
+
+def test_coroutines_are_refused():
+    async def read():
+        pass
+
+    with pytest.raises(TypeError, match=r"coroutines.*aprefetch\.DataLoader"):
+        list(stream(([n, read()] for n in range(1)), "cpu"))

@@ -5,7 +5,7 @@ import torch
 
 from aprefetch import fan_out, stream
 
-from ..helpers import numbers, run_python, script, values
+from ..helpers import numbers, our_threads, run_python, script, values
 from ..libraries import LIBRARIES, batch_encoding, graphs, load, tensor_dict
 
 
@@ -30,13 +30,15 @@ def test_a_tensor_dict_is_split_with_its_batch_size():
     assert second["x"].tolist() == [2, 3]
 
 
-def test_a_loader_prepared_by_accelerate_gets_a_warning_that_depth_0_cures():
+def test_a_loader_prepared_by_accelerate_is_not_read_ahead():
     loader = load("accelerate").Accelerator(cpu=True).prepare(numbers(4))
     with pytest.warns(UserWarning, match="Accelerate.*depth=0"):
-        stream(loader, "cpu")
-    flags = [loader.end_of_dataloader for _ in stream(loader, "cpu", depth=0)]
-    assert flags == [False, False, False, True]
-    assert values(stream(loader, "cpu", depth=0)) == [0, 1, 2, 3]
+        batches = stream(loader, "cpu")
+    threads = [(loader.end_of_dataloader, our_threads()) for _ in batches]
+    assert threads == [(False, []), (False, []), (False, []), (True, [])]
+    assert values(batches) == [0, 1, 2, 3]
+    with pytest.raises(TypeError, match="before prepare"):
+        fan_out(loader, ["cpu"] * 2)
 
 
 @pytest.mark.slow

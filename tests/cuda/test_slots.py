@@ -1,8 +1,10 @@
 """Copies to the GPU straight from the workers' slots, and the memory that is pinned for it."""
 
 import gc
+import random
 import types
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import standin
 from aprefetch import fan_out, stream
 from aprefetch._batch.tree import flatten
 from aprefetch._device.cuda import make_mover
+from aprefetch._device.pinned import Pinner
 from aprefetch._transport.receiver import Receiver, for_gpu
 from aprefetch._transport.sender import Sender
 
@@ -98,6 +101,36 @@ def test_a_user_never_gets_a_registered_slot(how):
         sink.add(images.to(DEVICE, non_blocking=True)[0])
     expected = {"fan": range(1, 40, 2), "hidden": range(20, 40)}.get(how, range(40))
     assert sink.numbers() == list(expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*on the host")
+def test_a_tensor_hidden_in_an_object_is_never_in_a_registered_slot():
+    loader = DataLoader(Filled(40), num_workers=1, collate_fn=in_a_namespace)
+    boxes = (box for _, box in stream(loader, DEVICE, depth=1) if box)
+    assert [box.images.is_pinned() for box in boxes] == [False] * 20
+
+
+def test_registered_memory_is_not_copy_on_write():
+    pinned = Pinner(DEVICE).empty(LARGE, torch.float32)
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(each, 16) for each in line.split()[0].split("-"))
+        if start <= pinned.data_ptr() < end:
+            access = line.split()[1]
+    assert access == "rw-s"
+
+
+@standin_only
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_of_varying_size_register_nothing_once_warm(workers):
+    sizes = random.Random(0)
+    dataset = Filled(200, lambda _: sizes.randrange(LARGE // 2, 6 * LARGE))
+    loader = DataLoader(dataset, num_workers=workers, persistent_workers=bool(workers))
+    batches = stream(loader, DEVICE, depth=2)
+    with standin.trace() as calls:
+        for _ in range(3):
+            for _ in batches:
+                pass
+    assert 0 < [call.name for call in calls].count("cudaHostRegister") <= 30
 
 
 def test_a_plain_loop_still_gets_pinned_batches_from_workers_that_a_stream_started():

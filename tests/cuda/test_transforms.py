@@ -94,8 +94,8 @@ def test_a_tensor_that_a_transform_puts_on_another_device_is_safe(device):
     assert first + sink.numbers() == list(range(COUNT))
 
 
-def test_an_object_that_cannot_be_looked_into_warns():
-    with pytest.warns(RuntimeWarning, match="holds a PyCapsule"):
+def test_an_object_that_cannot_be_looked_into_is_refused():
+    with pytest.raises(TypeError, match="holds a PyCapsule"):
         list(stream(numbered(1, SIZE), transform=to_dlpack))
 
 

@@ -51,7 +51,7 @@ async def test_to_host_copies_on_the_callers_thread():
 def test_a_sources_tensors_are_copied_on_delivery(transform):
     (batch,) = stream([ones()], "cpu", snapshot=False, transform=transform)
     assert (batch.is_cpu, batch.host.tolist()) == (True, [1, 1])
-    with pytest.warns(RuntimeWarning, match="MPS .* depth=0"):
+    with pytest.raises(TypeError, match=r"MPS .* depth=0"):
         list(stream([ones()], "meta"))
 
 

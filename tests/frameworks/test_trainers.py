@@ -57,7 +57,9 @@ def test_lightning_may_go_on_with_other_data_after_an_epoch(runs, tmp_path):
 
 def test_lightning_saves_a_stream_only_if_it_has_a_state(runs, tmp_path):
     options = {"enable_checkpointing": True, "default_root_dir": tmp_path}
-    runs.trainer(**options).fit(runs.Model(), runs.streamed(runs.SAMPLES, 4))
+    (trainer := runs.trainer(**options)).fit(runs.Model(), runs.streamed(runs.SAMPLES, 4))
+    saved = torch.load(trainer.checkpoint_callback.best_model_path)
+    assert "combined_loader" not in saved["loops"]["fit_loop"]["state_dict"]
 
     def make():
         loader = aprefetch.DataLoader(runs.SAMPLES, 6, shuffle=True, seed=0, num_workers=1)

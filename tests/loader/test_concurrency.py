@@ -174,12 +174,9 @@ def test_a_coroutine_from_a_plain_getitem_is_an_error():
         list(DataLoader(Hides(2), collate_fn=list))
 
 
-def test_a_stream_warns_of_coroutines():
-    with pytest.warns(RuntimeWarning, match=r"aprefetch\.DataLoader"):
+def test_a_stream_refuses_pytorchs_loader_over_an_async_dataset():
+    with pytest.raises(TypeError, match=r"aprefetch\.DataLoader"):
         stream(data.DataLoader(Client(2)))
-    with pytest.warns(RuntimeWarning, match=r"aprefetch\.DataLoader"):
-        (coroutine,) = stream([asyncio.sleep(0)], "cpu")
-    coroutine.close()
 
 
 class Waits(Augmented):
@@ -358,7 +355,7 @@ def test_a_stray_cancellation_does_not_stop_the_reading():
     assert values([first, *batches]) == list(range(20))
 
 
-def test_two_loaders_inside_one_async_dataset_are_warned_of():
+def test_two_loaders_inside_one_async_dataset_are_refused():
     class Shared(contextlib.AsyncExitStack):
         def __len__(self):
             return 2
@@ -367,7 +364,7 @@ def test_two_loaders_inside_one_async_dataset_are_warned_of():
             return index
 
     next(training := iter(DataLoader(dataset := Shared())))
-    with pytest.warns(RuntimeWarning, match="two loaders have entered one Shared"):
+    with pytest.raises(RuntimeError, match="two loaders have entered one Shared"):
         list(DataLoader(dataset))
     training.close()
     assert values(DataLoader(dataset)) == [0, 1]

@@ -16,7 +16,7 @@ import pytest
 from aprefetch import DataLoader
 
 from ..helpers import PATIENCE, Numbers, script, start_python, values, wait_until_clean
-from ..test_interrupts import Interrupt, handler_at, interrupt
+from ..pipeline.test_interrupts import Interrupt, handler_at, interrupt
 from .datasets import Augmented, rows
 
 WAYS = [{}, {"num_workers": 2}, {"concurrency": 4}, {"num_workers": 1, "concurrency": 4}]

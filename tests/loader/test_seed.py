@@ -118,5 +118,4 @@ async def test_on_threads_only_the_shuffle_is_promised():
 
     with pytest.warns(RuntimeWarning, match="only the shuffle"):
         assert values(make(concurrency=3)) == values(make())
-    with pytest.warns(RuntimeWarning, match="only the shuffle"):
-        assert values(await collect(make())) == values(make())
+    assert values(await collect(make())) == values(make())

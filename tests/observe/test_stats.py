@@ -13,6 +13,7 @@ from aprefetch import fan_out, stream
 from aprefetch._observe import trace as _trace
 from aprefetch._observe.advice import Evidence, advise
 from aprefetch._pipeline.options import Options
+from aprefetch._sources.adapt import adapt
 
 from ..helpers import Counted, Gated, next_despite_stalls, numbers
 
@@ -66,8 +67,7 @@ def test_a_bursty_source_is_told_to_read_further_ahead():
 
 
 def test_stats_are_frozen_and_follow_the_current_pass():
-    source = Counted(4, size=10)
-    batches = stream(source, "cpu")
+    batches = stream(list(Counted(4, size=10)), "cpu")
     assert "no batches yet" in str(batches.stats())
     iterator = iter(batches)
     next(iterator)
@@ -119,7 +119,8 @@ def test_a_member_held_up_by_another_blames_no_stage():
 def test_advice_follows_the_evidence_and_the_settings(seen, loader, options, expected):
     usual = {"bottleneck": "source", "batches": 9, "start_up": 0, "fetching": 1, "peak_bytes": 0}
     usual |= {"held_up": False, "transform_dominates": False, "small_tensors": 2, "float_bytes": 0}
-    assert expected in advise(Evidence(**usual | seen), numbers(9, **loader), Options(**options))
+    source = adapt(numbers(9, **loader), pack=options.get("pack", True))
+    assert expected in advise(Evidence(**usual | seen), source, Options(**options))
 
 
 def test_packing_is_advised_only_where_it_is_not_automatic():

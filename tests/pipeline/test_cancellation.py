@@ -116,7 +116,10 @@ def test_closing_the_stream_drops_what_it_kept_and_leaves_the_generator_open():
         iterator.close()
         assert batches.stats().dropped == 0
     assert batches.stats().dropped == 2
-    assert values(batches) == list(range(3, 9))
+    for again in (batches, stream(batches.source, "cpu"), stream(enumerate(batches.source), "cpu")):
+        with pytest.raises(RuntimeError, match="restart=True"):
+            list(again)
+    assert values(stream(batches.source, "cpu", restart=True)) == list(range(3, 9))
 
 
 async def test_closing_cancels_an_async_source_and_runs_its_clean_up():

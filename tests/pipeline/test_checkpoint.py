@@ -185,7 +185,7 @@ def test_the_state_that_was_loaded_last_wins():
     assert len(list(batches)) == LENGTH
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_released_format_loads(version):
     state = json.loads((ROOT / f"tests/fixtures/state-v{version}.json").read_text())
     batches = stream(Rewinds(), "cpu", checkpoint=True)
@@ -196,7 +196,9 @@ def test_every_released_format_loads(version):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "version 3"),
+        ({"version": 4}, "version 4"),
+        ({"ahead": [-1]}, "ahead"),
+        ({"ahead": [0, 1]}, "a fan of 2"),
         ({"epoch": -1}, "epoch"),
         ({"epoch": "1"}, "epoch"),
         ({"at": "somewhere"}, "'at'"),
@@ -227,7 +229,9 @@ def test_state_needs_checkpoint():
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_a_batch_whose_transform_failed_does_not_count_as_delivered(device):
-    batches = stream(Rewinds(), device, checkpoint=True, transform=lambda n: 1 // (2 - n))
+    batches = stream(
+        Rewinds(), device, checkpoint=True, transform=lambda n: 1 // (2 - n), after_error="stop"
+    )
     with pytest.raises(ZeroDivisionError):
         list(batches)
     assert batches.state_dict()["source"]["next"] == [2]
@@ -271,4 +275,21 @@ def test_a_fans_checkpoint_never_skips_a_slow_or_absent_members_batch():
     for state in [*states, fan.state_dict()]:
         resumed = fan_out(Rewinds(), ["cpu"] * 2, checkpoint=True)
         resumed.load_state_dict(state)
-        assert list(resumed.lockstep()) == [(2, 3), (4, None)]
+        assert list(resumed.lockstep()) == [(None, 3)]
+
+
+@pytest.mark.parametrize("mode", ["round_robin", "broadcast"])
+@pytest.mark.parametrize("counts", [(0, 2), (2, 0), (1, 2), (2, 2)])
+def test_no_member_repeats_or_skips_a_batch_however_often_its_fan_resumes(mode, counts):
+    def new_fan():
+        return fan_out(Rewinds(), ["cpu"] * 2, mode=mode, checkpoint=True)
+
+    fan, got = new_fan(), [[], []]
+    for takes in (counts, (0, 0), (1, 0), (9, 9)):
+        iterators = list(map(iter, fan))
+        for member, count in enumerate(takes):
+            got[member] += itertools.islice(iterators[member], count)
+        state = fan.state_dict()
+        fan.close()
+        (fan := new_fan()).load_state_dict(state)
+    assert got == ([[0, 2, 4], [1, 3]] if mode == "round_robin" else [[0, 1, 2, 3, 4]] * 2)

@@ -189,7 +189,7 @@ async def test_close_ends_stuck_workers_while_the_loop_runs(depth, persistent):
 def test_a_stuck_source_is_abandoned_with_a_warning_and_a_new_pass_waits_for_it():
     source = Gated(2)
     source.open()
-    batches = stream(source, "cpu")
+    batches = stream(source, "cpu", restart=True)
     iterator = iter(batches)
     next(iterator)
     source.wait_until_reached(2)
@@ -295,13 +295,15 @@ def test_a_pass_has_no_global_effects():
     assert state() == before
 
 
-def test_an_iterator_collected_inside_the_lock_does_not_deadlock():
+def test_dropping_an_iterator_needs_no_lock_that_another_thread_holds():
     batches = stream(numbers(99), "cpu")
-    iterator = iter(batches)
-    next(iterator)
+    iterators = [iter(batches)]
+    next(iterators[0])
     with batches._pipeline._lock:
-        del iterator
-    wait_until_clean()
+        (dropping := threading.Thread(target=iterators.clear)).start()
+        dropping.join(PATIENCE)
+        assert not dropping.is_alive()
+        wait_until_clean()
 
 
 @pytest.mark.parametrize("where", ["fn", "collate", "transform", "source"])

@@ -252,6 +252,7 @@ BEHAVIOUR = st.fixed_dictionaries(
     fails=st.booleans(),
     options=st.fixed_dictionaries(
         {
+            "restart": st.just(True),
             "depth": st.integers(1, 3),
             "drop_last": st.booleans(),
             "transform": st.sampled_from([None, torch.clone]),
@@ -286,7 +287,7 @@ def test_no_schedule_deadlocks_or_loses_count(mode, members, length, fails, opti
 
     def check_share(index, seen, leaves_after):
         if mode == "first_free":
-            assert seen == sorted(set(seen))
+            assert len(seen) == len(set(seen))
         elif mode == "round_robin":
             stop = length - length % len(members) * options["drop_last"]
             assert seen == list(range(index, stop, len(members)))[:leaves_after]
@@ -314,3 +315,29 @@ def test_no_schedule_deadlocks_or_loses_count(mode, members, length, fails, opti
                 check_share(index, seen, behaviour["leaves_after"])
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("length", [3, 40])
+@pytest.mark.parametrize("transform", [None, torch.neg])
+@pytest.mark.parametrize("devices", [TWO, ["cpu", "meta"]])
+def test_a_first_free_member_that_leaves_passes_its_batches_on(length, transform, devices):
+    source = Counted(length)
+    with fan_out(source, devices, mode="first_free", transform=transform) as fan:
+        got = [next(iterator := iter(fan[0]))]
+        source.wait_for(3)
+        iterator.close()
+        got += (rest := list(fan[1]))
+        assert fan[0].stats().dropped == 0
+    assert len(got) == length
+    assert {batch.device for batch in rest} == {fan[1].device}
+    if devices == TWO:
+        assert sorted(values(got)) == sorted(-n if transform else n for n in range(length))
+
+
+def test_absurd_options_are_refused():
+    with pytest.raises(ValueError, match=r"copy_streams .* from 1 to 32"):
+        fan_out([], TWO, copy_streams=10**9)
+    with pytest.raises(ValueError, match="at most 256"):
+        fan_out([], ["cpu"] * 10**6)
+    with pytest.raises(ValueError, match="timeout"):
+        fan_out([], TWO, timeout=10**400)

@@ -6,9 +6,12 @@ Set MODEL_EXAMPLES for a longer search.
 import asyncio
 import itertools
 import os
+import random
 
 import anyio
+import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -67,7 +70,7 @@ class Consumer(RuleBasedStateMachine):
         source = AsyncSource(Source(fails)) if is_async else Source(fails)
         if one_shot:
             source = aiter(source) if is_async else iter(source)
-        self.batches = stream(source, "cpu", depth=depth, transform=transform)
+        self.batches = stream(source, "cpu", depth=depth, transform=transform, restart=not one_shot)
         self.one_shot, self.fails, self.error_due, self.position = one_shot, fails, fails, 0
         self.new_pass()
 
@@ -211,7 +214,7 @@ class Checkpoints(RuleBasedStateMachine):
     )
     def make(self, kind, rewinds, mode, depth, transform):
         def new():
-            options = {"checkpoint": True, "transform": transform}
+            options = {"checkpoint": True, "transform": transform, "restart": True}
             if mode is None:
                 return stream(kind(rewinds), "cpu", depth=depth, **options)
             return fan_out(kind(rewinds), ["cpu"] * 2, mode=mode, depth=depth or 2, **options)
@@ -331,11 +334,89 @@ class Members(RuleBasedStateMachine):
         wait_until_clean()
 
 
-TestConsumer, TestCheckpoints, TestMembers = (
+DRAWS = {
+    "torch": lambda: torch.rand(1).item(),
+    "numpy": np.random.rand,
+    "random": random.random,
+}
+
+
+class Drawing:
+    """A source and a transform. Each draws in some of its calls, and notes what it got."""
+
+    def __init__(self, kind, source_from, transform_from):
+        self.draw, self.starts = DRAWS[kind], (source_from, transform_from)
+
+    def __iter__(self):
+        for number in range(LENGTH):
+            yield number, number >= self.starts[0] and self.draw()
+
+    def transform(self, batch):
+        return *batch, batch[0] >= self.starts[1] and self.draw()
+
+
+class Draws(RuleBasedStateMachine):
+    """Whatever the consumer does, it and the batches get the plain loop's random numbers."""
+
+    handle = None
+
+    @initialize(
+        kind=st.sampled_from(list(DRAWS)),
+        starts=st.tuples(*[st.sampled_from([0, 0, 3, LENGTH])] * 2),
+        mode=st.sampled_from([None, None, "round_robin"]),
+        one_shot=st.booleans(),
+        depth=st.sampled_from([1, 3]),
+    )
+    def make(self, kind, starts, mode, one_shot, depth):
+        if kind != "torch":  # only torch's draws can be held once reading ahead has begun
+            starts = [0 if start < LENGTH else start for start in starts]
+        self.code = code = Drawing(kind, *starts)
+        options = {"depth": depth, "transform": code.transform, "restart": not one_shot}
+        source = iter(code) if one_shot else code
+        if mode is None:
+            self.handle = self.rounds = stream(source, "cpu", **options)
+        else:
+            self.handle = fan_out(source, ["cpu"] * 2, **options)
+            self.rounds = self.handle.lockstep()
+        self.runner, self.mode = asyncio.Runner(), mode
+        self.plain_source = iter(code) if one_shot else code
+        self.new_pass(blocking=True)
+
+    @rule(blocking=st.booleans())
+    def new_pass(self, blocking):
+        self.iterator = None
+        self.iterator = iter(self.rounds) if blocking else aiter(self.rounds)
+        plain = map(self.code.transform, self.plain_source)
+        self.plain = plain if self.mode is None else itertools.zip_longest(plain, plain)
+
+    @rule(times=st.integers(1, 4), seed=st.integers(0, 9))
+    def step(self, times, seed):
+        async def take():
+            return await asyncio.wait_for(anext(self.iterator, None), 30)
+
+        def ours():
+            is_sync = hasattr(self.iterator, "__next__")
+            return next(self.iterator, None) if is_sync else self.runner.run(take())
+
+        runs = []
+        for get in (ours, lambda: next(self.plain, None)):
+            torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
+            runs.append([(get(), os.sched_yield(), self.code.draw()) for _ in range(times)])
+        assert runs[0] == runs[1]
+
+    def teardown(self):
+        if self.handle is not None:
+            self.handle.close()
+            self.runner.close()
+        wait_until_clean()
+
+
+TestConsumer, TestCheckpoints, TestMembers, TestDraws = (
     Consumer.TestCase,
     Checkpoints.TestCase,
     Members.TestCase,
+    Draws.TestCase,
 )
-for case in (TestConsumer, TestCheckpoints, TestMembers):
+for case in (TestConsumer, TestCheckpoints, TestMembers, TestDraws):
     case.settings = settings(max_examples=EXAMPLES, stateful_step_count=20)
 del case

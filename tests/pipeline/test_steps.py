@@ -38,7 +38,13 @@ def test_steps_resume_from_any_state():
 
 @pytest.mark.parametrize(
     "options",
-    [{"checkpoint": True}, {"restart": False}, {"checkpoint": True, "restart": False}],
+    [
+        {},
+        {"depth": 0},
+        {"checkpoint": True},
+        {"restart": False},
+        {"checkpoint": True, "restart": False},
+    ],
     ids=str,
 )
 async def test_a_second_call_goes_on_in_the_same_epoch(options):
@@ -48,11 +54,11 @@ async def test_a_second_call_goes_on_in_the_same_epoch(options):
     batches.close()
 
 
-def test_a_second_call_that_cannot_do_so_warns():
-    batches, whole = shuffled(), pairs(shuffled().steps(9))
-    assert pairs(batches.steps(3)) + pairs(batches.steps(5)) == whole[:5]
-    with pytest.warns(RuntimeWarning, match="skips the rest.*restart=False"):
-        assert pairs(batches.steps(8)) == list(enumerate([n for _, n in whole[6:]], 5))
+def test_a_second_call_refuses_to_skip_the_rest_of_a_closed_pass():
+    with shuffled() as batches:
+        pairs(batches.steps(2))
+    with pytest.raises(RuntimeError, match=r"skip the rest.*checkpoint=True"):
+        pairs(batches.steps(8))
 
 
 def test_a_state_of_version_1_has_counted_no_steps():
@@ -66,7 +72,7 @@ def test_a_state_of_version_1_has_counted_no_steps():
             self.state = state
 
     (batches := stream(Holds(), "cpu", checkpoint=True)).load_state_dict(old)
-    assert batches.state_dict() == old | {"version": 2, "batch": 0, "step": 0}
+    assert batches.state_dict() == old | {"version": 3, "ahead": [], "batch": 0, "step": 0}
 
 
 async def test_a_source_with_no_more_is_an_error_unless_steps_only_enumerates():

@@ -7,10 +7,12 @@ import threading
 import traceback
 
 import anyio
+import numpy as np
 import pytest
 import torch
 import tqdm
 import tqdm.asyncio
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import aprefetch
@@ -143,7 +145,7 @@ async def test_a_new_pass_ends_the_one_before():
 
 async def test_closing_wakes_a_waiting_task_and_allows_a_later_pass():
     source = Gated(2)
-    batches = stream(source, "cpu", depth=0)
+    batches = stream(source, "cpu", depth=0, restart=True)
     waiting = asyncio.create_task(anext(aiter(batches)))
     await turns()
     source.wait_until_reached()
@@ -255,7 +257,7 @@ class Odd(BaseException):
 @pytest.mark.parametrize("kind", [ValueError, TimeoutError, KeyboardInterrupt, SystemExit, Odd])
 async def test_an_error_is_raised_in_its_place_and_finishes_the_iterator(kind, where):
     source, seen = Failing(kind(), where), []
-    iterator = aiter(stream(source, "cpu", transform=source.transform))
+    iterator = aiter(stream(source, "cpu", transform=source.transform, after_error="stop"))
     with pytest.raises(kind) as caught:
         async for number in iterator:
             seen.append(number)
@@ -272,7 +274,7 @@ async def test_an_error_is_raised_in_its_place_and_finishes_the_iterator(kind, w
 )
 async def test_no_exception_passes_for_a_normal_end(kind, where):
     source = Failing(kind(), where)
-    batches = stream(source, "cpu", transform=source.transform)
+    batches = stream(source, "cpu", transform=source.transform, restart=True)
     if (kind, where) == (StopIteration, "next"):
         assert await collect(batches) == [0, 1]
         return
@@ -298,7 +300,9 @@ async def test_an_async_sources_error_is_raised_in_its_place(error, expected):
 
 
 def test_a_transform_that_fails_on_the_consumers_thread_finishes_the_iterator():
-    iterator = iter(stream([1, 0, 1], "meta", transform=lambda number: 1 // number))
+    iterator = iter(
+        stream([1, 0, 1], "meta", transform=lambda number: 1 // number, after_error="stop")
+    )
     assert next(iterator) == 1
     with pytest.raises(ZeroDivisionError):
         next(iterator)
@@ -407,3 +411,45 @@ def test_depth_0_keeps_a_run_the_same_when_the_source_shares_the_rng():
         return [(float(batch), float(torch.rand(1))) for batch in wrap(source)]
 
     assert draws(identity) == draws(lambda source: stream(source, "cpu", depth=0))
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("workers", [0, 2])
+def test_jpegs_into_a_checkpointed_model_give_the_plain_loops_losses(workers, run, tmp_path):
+    from PIL import Image
+
+    noise = np.random.default_rng(0)
+    files = [tmp_path / f"{number}.jpg" for number in range(16)]
+    for file in files:
+        Image.fromarray(noise.integers(256, size=(16, 16, 3), dtype=np.uint8)).save(file)
+
+    class Folder:
+        def __len__(self):
+            return len(files)
+
+        def __getitem__(self, index):
+            pixels = torch.from_numpy(np.array(Image.open(files[index]))).permute(2, 0, 1)
+            return pixels.roll(int(torch.randint(9, ())), 2) / 255, index % 2
+
+    async def train(streamed):
+        torch.manual_seed(0)
+        nn, losses = torch.nn, []
+        model = nn.Sequential(nn.Conv2d(3, 2, 3), nn.Dropout(), nn.Flatten(), nn.Linear(392, 2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def step(images, labels):
+            optimizer.zero_grad()
+            scores = checkpoint(model, images, use_reentrant=False)
+            (loss := nn.functional.cross_entropy(scores, labels)).backward()
+            optimizer.step()
+            return loss.item()
+
+        loader = DataLoader(Folder(), 2, shuffle=True, num_workers=workers)
+        for _ in range(2):
+            if streamed:
+                losses += [step(*batch) async for batch in stream(loader, "cpu")]
+            else:
+                losses += [step(*batch) for batch in loader]
+        return losses
+
+    assert run(train(True)) == run(train(False))

@@ -15,7 +15,17 @@ from torch.utils.data import DataLoader
 
 from aprefetch import Channel, Stalled, fan_out, stream
 
-from ..helpers import PATIENCE, Gated, arange, collect, next_despite_stalls, numbers, turns, values
+from ..helpers import (
+    PATIENCE,
+    Gated,
+    arange,
+    collect,
+    next_despite_stalls,
+    numbers,
+    turns,
+    values,
+    wait_until_clean,
+)
 
 
 def epochs(source, steps):
@@ -52,9 +62,27 @@ def test_a_source_that_rewinds_starts_again_if_only_its_end_was_kept():
     assert epochs(stream(RewindsInIter(), "cpu"), 4) == epochs(RewindsInIter(), 4)
 
 
-def test_going_on_in_a_source_that_rewinds_warns():
-    with pytest.warns(RuntimeWarning, match="restart=True"):
-        epochs(stream(RewindsInIter(), "cpu"), 3)
+def test_an_iterator_of_an_unknown_class_is_refused_once_batches_were_lost():
+    iterator = iter(batches := stream(source := RewindsInIter(), "cpu"))
+    next(iterator)
+    wait_until_clean()  # it has been read to its end
+    assert source.at == 4
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="restart"):
+            iter(batches)
+
+
+@pytest.mark.parametrize("make", [iter, enumerate, lambda each: (n for n in each)])
+def test_a_second_stream_skips_nothing_that_the_first_has_read(make):
+    source = make(list(range(5)))
+    first = stream(source, "cpu")
+    next(iterator := iter(first))
+    wait_until_clean()
+    iterator.close()
+    for _ in range(2):  # while the first keeps the batches, and after it has dropped them
+        with pytest.raises(RuntimeError, match="restart"):
+            list(stream(source, "cpu"))
+        first.close()
 
 
 @pytest.mark.parametrize("options", [{"restart": True}, {"depth": 0}])
@@ -67,12 +95,12 @@ def test_without_restart_nothing_of_a_lasting_iterator_is_lost():
 
 
 @pytest.mark.parametrize("same_stream", [True, False])
-def test_losing_batches_of_a_lasting_iterator_warns(same_stream):
+def test_losing_batches_of_a_lasting_iterator_is_refused(same_stream):
     batches = stream(source := Lasting(), "cpu")
     for _ in batches:
         assert source.read_ahead.wait(PATIENCE)
         break
-    with pytest.warns(RuntimeWarning, match="Lasting's `iterator`.* restart"):
+    with pytest.raises(RuntimeError, match=r"Lasting.* restart"):
         next(iter(batches if same_stream else stream(source, "cpu")))
 
 
@@ -88,7 +116,7 @@ async def test_set_epoch_waits_its_turn_behind_an_old_fetch_without_blocking_the
 
     source, log = Source(2), []
     source.open()
-    async with stream(source, "cpu") as batches:
+    async with stream(source, "cpu", restart=True) as batches:
         counter = batches.epochs(2)
         next(counter)
         await anext(iterator := aiter(batches))
@@ -122,11 +150,11 @@ def outcomes(source):
 
 @pytest.mark.parametrize("depth", [0, 4])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_after_an_error_a_pass_goes_on_if_asked_to_and_otherwise_warns(workers, depth):
+def test_after_an_error_a_pass_goes_on_unless_asked_to_stop(workers, depth):
     loader = DataLoader(OneBadSample(), num_workers=workers)
-    assert outcomes(stream(loader, "cpu", depth=depth, after_error="continue")) == outcomes(loader)
+    assert outcomes(stream(loader, "cpu", depth=depth)) == outcomes(loader)
     with pytest.warns(RuntimeWarning, match="after_error"):
-        assert outcomes(stream(loader, "cpu", depth=depth)) == [0, "error"]
+        assert outcomes(stream(loader, "cpu", depth=depth, after_error="stop")) == [0, "error"]
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
@@ -349,7 +377,7 @@ def test_the_error_that_ended_an_epoch_does_not_return_on_resuming():
 
 
 def test_a_finished_run_stays_finished_though_its_last_epoch_was_cut_short():
-    batches = stream(Resumes(), "cpu", checkpoint=True)
+    batches = stream(Resumes(), "cpu", checkpoint=True, restart=True)
     for _, each in batches.epochs(2):
         next(iter(each))
     assert list(resumed(batches.state_dict()).epochs(2)) == []

@@ -338,3 +338,30 @@ def test_memory_that_a_walk_would_miss_is_reported():
     assert not sending._hides_some([array, image, "name"], [array, image])
     assert sending._hides_some([array, SimpleNamespace(alias=array)], [array])
     assert sending._hides_some([image, tagged], [image])
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16])
+@pytest.mark.parametrize("read", [*READERS, "hidden"])
+def test_a_numpy_view_outlives_the_sharing_of_its_tensor(read, dtype):
+    dataset = torch.arange(128).to(dtype)
+    if read == "hidden":
+        batches = stream((x for x in DataLoader(dataset, 8, num_workers=1)), "cpu")
+    else:
+        batches = read(dataset, batch_size=8)
+    kept = []
+    for batch in batches:
+        kept.append((batch.view(torch.uint8).numpy(), batch))
+        batch.share_memory_()  # as sending it to another process does
+    assert (
+        b"".join(view.tobytes() for view, _ in kept) == dataset.view(torch.uint8).numpy().tobytes()
+    )
+
+
+@pytest.mark.fork
+@every_reader
+def test_a_forked_process_cannot_change_a_kept_array(read):
+    (kept,) = read([np.zeros(LARGE)], collate_fn=np.stack)
+    child = multiprocessing.Process(target=np.asarray(kept).fill, args=(1,))
+    child.start()
+    child.join()
+    assert not kept.any()

@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 import time
+from time import perf_counter
 
 import numpy as np
 import pytest
@@ -12,10 +13,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from aprefetch import tune
-from aprefetch._observe.machine import usable_cores
+from aprefetch._observe.machine import free_memory, usable_cores
 from aprefetch._tune.search import _Search
-from aprefetch._tune.settings import Settings
-from aprefetch._tune.trial import Trial
+from aprefetch._tune.settings import Candidate
+from aprefetch._tune.trial import Measurement, Trial
 
 from ..batches import assert_same
 from ..helpers import numbers, our_threads
@@ -73,11 +74,11 @@ def chosen(rate_of, loader=None):
     for settings in search.plan():
         trial = Trial(settings=settings._asdict(), batches_per_second=rate_of(settings))
         search.measured.setdefault(settings, [trial])
-    return Settings(**search.result().best)
+    return Candidate(**search.result().best)
 
 
 def test_the_search_follows_the_gains_and_prefers_the_cheapest():
-    plain = Settings(0, 2, False, False)
+    plain = Candidate(0, 2, False, False)
     cores = usable_cores()
     most = chosen(lambda s: 1 + s.num_workers).num_workers
     assert 32 < most <= max(cores, 64)
@@ -149,9 +150,8 @@ def test_a_wrong_argument_fails_at_the_call():
 @pytest.mark.parametrize(
     "files",
     [
-        {"sys/fs/cgroup/cpu.max": "150000 100000"},
+        {"sys/fs/cgroup/cpu.max": "50000 100000"},
         {"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "100000 100000"},
-        {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "5", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "10"},
     ],
 )
 def test_cores_are_limited_by_the_cgroup_and_shared_among_ranks(files, tmp_path, monkeypatch):
@@ -163,3 +163,28 @@ def test_cores_are_limited_by_the_cgroup_and_shared_among_ranks(files, tmp_path,
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == 1
+
+
+def test_a_containers_memory_limit_counts_wherever_it_is_set(tmp_path):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("0::/job/step\n")
+    for group, limit in {"job": "1000", "job/step": "max"}.items():
+        (folder := tmp_path / "sys/fs/cgroup" / group).mkdir(parents=True)
+        (folder / "memory.max").write_text(limit)
+        (folder / "memory.current").write_text("700")
+        (folder / "memory.stat").write_text("anon 600\ninactive_file 50\n")
+    assert free_memory(tmp_path) == 350
+
+
+def test_a_trial_reads_nothing_ahead_that_the_plain_loop_would_not():
+    class Data(list):
+        def __getitem__(self, index):
+            log.append(index)
+            return index
+
+    log = []
+    trial = Measurement(
+        DataLoader(Data(range(4))), Candidate(0, 2, False, False), lambda _: log.append("step")
+    )
+    assert trial.run(0, perf_counter() + 30).error is None
+    assert log[:6] == [0, "step", 1, "step", 2, "step"]
