@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Generic, NoReturn, Self, TypeVar
 
+from .._sources.frameworks import is_called_by_lightning
 from .._sources.reader import END
 from .._sync.threads import join, join_async
 from .._torch_private.dynamo import untraced
@@ -100,6 +101,8 @@ def sync_iterator(
     may_block = options.timeout is None and not source.is_async
     inline = may_block and options.depth == 0
     iterator: BatchIterator[T_co] = BatchIterator(lifetime, members, kind, inline=inline, **how)
+    # Lightning calls `iter()` once more on what is no DataLoader, only to see that it can.
+    may_block = may_block and not is_called_by_lightning()
     is_single = len(members) == len(pipeline.movers)
     if inline or (may_block and is_single and source.has_work_in_iter()):
         try:

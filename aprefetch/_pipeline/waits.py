@@ -26,8 +26,8 @@ class _Consumers:
         return room
 
     def outer(self) -> Guard | None:
-        waits = (lane.waits.copy() for lane in self._producer.audience.lanes)
-        return next((guard for each in waits for guard in each.values()), None)
+        waits = (list(lane.waits.values()) for lane in self._producer.audience.lanes)
+        return next((guard for each in waits for guard in each), None)
 
     def request(self, pause: Pause) -> None:
         self._producer.pauses.append(pause)
@@ -87,7 +87,7 @@ def _is_being_moved(lane: Lane) -> bool:
 
 def _wait_of(lanes: list[Lane]) -> object | None:
     for lane in lanes:
-        for wait in lane.waits.copy():
+        for wait in list(lane.waits):
             if lane.is_attended():
                 return wait
     return None

@@ -20,5 +20,5 @@ class Bookmark(NamedTuple):
     def for_new_pass(self) -> Self:
         """Return the position from which a source that starts again is read next."""
         if self.at not in ("middle", "last"):
-            return self
+            return self._replace(ahead=())
         return self._replace(at="end" if self.at == "last" else "abandoned", batch=0, ahead=())

@@ -92,7 +92,7 @@ def refuse_if_unsharded(source: Any) -> None:
     state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
     if is_loader and getattr(state, "_shared_state", None):
         framework, remedy = "Accelerate", "use aprefetch.adopt(accelerator.prepare(loader))"
-    elif _is_called_by_lightning() and not (is_loader and is_iterable(source.dataset)):
+    elif is_called_by_lightning() and not (is_loader and is_iterable(source.dataset)):
         framework, remedy = "Lightning", "use aprefetch.DataLoader, or a DistributedSampler"
     else:
         return
@@ -102,6 +102,6 @@ def refuse_if_unsharded(source: Any) -> None:
     )
 
 
-def _is_called_by_lightning() -> bool:
+def is_called_by_lightning() -> bool:
     outside = (name for name in _callers(12) if not name.startswith("aprefetch."))
     return "lightning" in next(outside, "").partition(".")[0]

@@ -35,6 +35,8 @@ _TAKEN_OVER = (
 class LoaderSource(Source):
     """A DataLoader, with or without workers."""
 
+    _is_opening = False
+
     def __init__(self, loader: DataLoader[Any], pack: bool) -> None:
         super().__init__(loader)
         self._pack, self.packs = pack and can_pack(loader), isinstance(loader.collate_fn, Packed)
@@ -86,6 +88,8 @@ class LoaderSource(Source):
             before.clear()
 
     def save_unread(self) -> Any:
+        if self._is_opening:  # and a signal handler has interrupted that
+            return None
         if not (self._is_stateful() and self.value.num_workers):
             return self.save()
         state = self.start(lambda loader: loader.state_dict(), lambda _: None)
@@ -94,8 +98,12 @@ class LoaderSource(Source):
     def save_and_open(self, reader: Reader) -> Any:
         if not self._is_stateful():
             return super().save_and_open(reader)
-        reader.open(self.value)  # first, or it would start its workers to answer, unwatched
-        return self.save()
+        try:
+            self._is_opening = True
+            reader.open(self.value)  # first, or it would start its workers to answer, unwatched
+            return self.save()
+        finally:
+            self._is_opening = False
 
     def load(self, state: Any) -> None:
         if state is None and self._is_stateful():  # as version 1 saved an unread one

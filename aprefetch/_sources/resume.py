@@ -46,7 +46,6 @@ class Resumer:
         self._as_loaded = False
         self._spent = start if start.loaded and is_over and not source.finish_epoch() else None
         if start.at == "start" and start.state is None:
-            self._initial = [None]  # for a signal handler that interrupts this thread meanwhile
             self._initial = [source.save_and_open(reader)]
         else:
             reader.open(source.value)

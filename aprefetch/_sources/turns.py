@@ -6,7 +6,6 @@ the user's own affair, as they are with plain loops.
 """
 
 from collections.abc import Callable
-from itertools import compress
 from typing import Any, Protocol
 from weakref import ref
 
@@ -49,9 +48,9 @@ def enter(owner: Owner, value: Any) -> None:
 
 
 def owners(value: Any, before: Owner | None = None) -> list[Owner]:
-    found, everyone = [], _owners.copy()
-    for weak in compress(everyone, map(id(value).__eq__, everyone.values())):
-        if (owner := weak()) is not None:
+    found = []
+    for weak in list(_owners):  # `copy()` can go wrong if the collector removes one meanwhile
+        if _owners.get(weak) == id(value) and (owner := weak()) is not None:
             if owner is before:
                 break
             found.append(owner)

@@ -110,7 +110,8 @@ def _before_fork() -> None:
     if isinstance(threading.current_thread(), threads.OurThread) or hasattr(_forking, "worker"):
         _forking.parent = os.getpid()
         _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        torch.default_generator.get_state()  # waits, with the GIL, for any other thread's draw
+        # This waits for any other thread's draw, and keeps the GIL, which freeing it would not.
+        _forking.state = torch.default_generator.get_state()
 
 
 def _in_parent() -> None:

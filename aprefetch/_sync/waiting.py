@@ -29,9 +29,10 @@ class Condition:
 
     def notify(self) -> None:
         if waiters := self.waiters:
-            for key, wake in waiters.copy().items():
-                wake(None)
-                waiters.pop(key, None)
+            for key in list(waiters):
+                if (wake := waiters.get(key)) is not None:
+                    wake(None)
+                    waiters.pop(key, None)
 
 
 def sleep(

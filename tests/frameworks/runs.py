@@ -2,10 +2,10 @@
 
 import multiprocessing
 import tempfile
-import warnings
 
 import accelerate
 import lightning
+import pytest
 import torch
 from torch.utils import data
 
@@ -106,13 +106,6 @@ def streamed(*arguments, **options):
     return aprefetch.stream(data.DataLoader(*arguments, **options), "cpu")
 
 
-def said_by(call):
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        call()
-    return [str(each.message) for each in said if "aprefetch" in str(each.message)]
-
-
 def on_each_rank():
     ddp = {"devices": 2, "strategy": "ddp"}
     plain = fit(data.DataLoader, **ddp)
@@ -121,14 +114,17 @@ def on_each_rank():
     torch.distributed.broadcast_object_list(folder)
     check_resumes(lambda: aprefetch.DataLoader(SAMPLES, 4, True, num_workers=1), folder[0], **ddp)
     assert with_fabric(aprefetch.DataLoader, **ddp) == with_fabric(data.DataLoader, **ddp)
-    (said,) = said_by(lambda: trainer(**ddp).fit(Model(), streamed(SAMPLES, 4)))
-    assert "aprefetch.DataLoader" in said
+    for source in (data.DataLoader(SAMPLES, 4), list(SAMPLES.split(4))):
+        with pytest.raises(RuntimeError, match=r"aprefetch\.DataLoader.*sharded=True"):
+            trainer(**ddp).fit(Model(), aprefetch.stream(source, "cpu"))
+    trainer(**ddp).fit(model := Model(), aprefetch.stream(source, "cpu", sharded=True))
+    assert len(model.seen) == 18
 
     plain = with_accelerate(lambda loader: loader)
     assert with_accelerate(aprefetch.adopt) == with_accelerate(aprefetch.stream) == plain
     prepared = accelerate.Accelerator(cpu=True).prepare(streamed(SAMPLES, 4))
-    (said,) = said_by(lambda: [*prepared, *prepared])
-    assert "adopt" in said
+    with pytest.raises(RuntimeError, match="adopt"):
+        list(prepared)
     print("all equal")
 
 

@@ -152,7 +152,9 @@ def test_a_loop_that_closes_mid_pass_leaves_nothing_and_allows_another(loop_kind
             self.number += 1
             return self.number
 
-    batches = stream(Source() if is_async else numbers(30, workers=1), "cpu", transform=int)
+    batches = stream(
+        Source() if is_async else numbers(30, workers=1), "cpu", transform=int, restart=True
+    )
     iterator = aiter(batches)
     with contextlib.closing(LOOPS[loop_kind]()) as loop:
         loop.run_until_complete(anext(iterator))

@@ -78,11 +78,12 @@ def first_instruction(frame):
     return min(start for start, _, line in frame.f_code.co_lines() if line == frame.f_lineno)
 
 
+SAVED = {"checkpoint": True, "restart": True}
 SHAPES = {
-    "thread": lambda: stream(Source(), "cpu", depth=1, checkpoint=True),
-    "transfer": lambda: stream(Source(), "cpu", transform=int, checkpoint=True),
-    "inline": lambda: stream(Source(), "cpu", depth=0, checkpoint=True),
-    "lockstep": lambda: fan_out(Source(), ["cpu"] * 2, mode="broadcast", checkpoint=True),
+    "thread": lambda: stream(Source(), "cpu", depth=1, **SAVED),
+    "transfer": lambda: stream(Source(), "cpu", transform=int, **SAVED),
+    "inline": lambda: stream(Source(), "cpu", depth=0, **SAVED),
+    "lockstep": lambda: fan_out(Source(), ["cpu"] * 2, mode="broadcast", **SAVED),
 }
 
 

@@ -1,5 +1,6 @@
 """Workers are watched from the moment they start, however they are started."""
 
+import asyncio
 import multiprocessing
 import os
 import signal
@@ -12,9 +13,10 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import aprefetch
 from aprefetch import Stalled, stream
 
-from ..helpers import PATIENCE, numbers, script, start_python, values
+from ..helpers import PATIENCE, collect, numbers, script, start_python, values
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")]
 
@@ -68,18 +70,13 @@ def test_workers_exit_with_a_killed_parent_under_any_start_method(method):
     "draw", [lambda: torch.empty(10**6).normal_(), lambda: np.random.rand(10**6)]
 )
 @pytest.mark.fork
-def test_a_worker_does_not_inherit_the_lock_of_a_random_op(draw):
-    loader = numbers(2, workers=1, generator=torch.Generator())
-    done = threading.Event()
-
-    def keep_drawing():
-        while not done.is_set():
+async def test_a_worker_does_not_inherit_the_lock_of_another_tasks_random_op(draw):
+    async def keep_drawing():
+        while True:
             draw()
+            await asyncio.sleep(0)
 
-    (thread := threading.Thread(target=keep_drawing)).start()
-    try:
-        for _ in range(3):
-            assert values(stream(loader, "cpu", timeout=PATIENCE)) == [0, 1]
-    finally:
-        done.set()
-        thread.join()
+    drawing = asyncio.create_task(keep_drawing())
+    for loader in (numbers(2, workers=1), aprefetch.DataLoader(range(2), num_workers=1)) * 2:
+        assert values(await collect(stream(loader, "cpu", timeout=PATIENCE))) == [0, 1]
+    drawing.cancel()
