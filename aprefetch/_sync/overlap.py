@@ -185,14 +185,15 @@ class Guard:
             self._before = rngs.fingerprints()
         self._around, _here.guard = _here.guard, self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, raised: object, *_: object) -> None:
         _here.guard, self._around = self._around, None
         if self._verdict is FREE and self._before is None and not self._heard:
             return
         uses, before, self._heard, self._before = self._heard, self._before, [], None
         if before is not None:
             uses = uses + [use for use in rngs.used_since(before) if self._is_its_doing(use)]
-        if self.trust.verdict is self._verdict:  # or a call on another thread has decided
+        is_telling = uses or raised is None or self.trust.known  # it may fail before its draws
+        if is_telling and self.trust.verdict is self._verdict:  # or another thread has decided
             self.trust.note(uses)
         if self.trust.verdict is HELD:
             self._refuse_unless_single()

@@ -75,7 +75,7 @@ def _kernel(operator: Any, schema: Any) -> Callable[..., Any]:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False), **kwargs)
-        is_off = may_be_off and not given.get("train", given.get("training"))
+        is_off = may_be_off and given.get("train", given.get("training", False)) is False
         is_off = is_off or bool(chance and not given.get(chance))
         hear = _listener.hear  # autograd's threads inherit only the key
         if hear is not None and not (is_off or _is_own(given.get("generator"))):

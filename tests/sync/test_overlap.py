@@ -5,6 +5,7 @@ import datetime
 import itertools
 import random
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from torch.utils import checkpoint, data
 
 import aprefetch
 from aprefetch import fan_out, stream
+from aprefetch._sync import overlap
+from aprefetch._torch_private import dispatch
 
 from ..helpers import PATIENCE, Counted, collect, run_python, script
 
@@ -224,3 +227,27 @@ def test_a_compiled_function_can_loop_over_each_kind():
         lambda: (torch.cat(pair) for pair in fan_out(loader, ["cpu"] * 2).lockstep()),
     ]
     assert [epoch(make) for make in makers] == [28] * 4
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_call_that_fails_before_it_draws_proves_nothing(shuffled):
+    trust = overlap.Trust("the source")
+    guard = overlap.Guard(trust, mock.Mock(spec=overlap.Consumer))
+    if shuffled:
+        with guard:
+            np.random.rand()
+    verdict = trust.verdict
+    with pytest.raises(OSError, match="bad file"), guard:
+        raise OSError("bad file")
+    assert trust.verdict is verdict
+
+
+@pytest.mark.parametrize("train", [None, True, False])
+def test_fused_dropout_is_heard_whenever_it_draws(train):
+    heard, before = [], torch.get_rng_state()
+    dispatch.listen_on_this_thread(heard.append)
+    try:
+        torch.native_dropout(torch.ones(4), 0.5, train)
+    finally:
+        dispatch.listen_on_this_thread(None)
+    assert bool(heard) == (not torch.equal(before, torch.get_rng_state()))
