@@ -91,12 +91,14 @@ class Pause:
         self._taken = True
 
     @contextlib.contextmanager
-    def made(self, consumer: "Consumer") -> Iterator[None]:
+    def made(self, guard: "Guard") -> Iterator[None]:
+        consumer = guard.consumer
         try:
             consumer.request(self)
             changes = [self._changed, consumer.changed()]
-            while not sleep_until(changes, lambda: self._taken or consumer.is_gone(), _soon()):
-                pass
+            with guard.parked():
+                while not sleep_until(changes, lambda: self._taken or consumer.is_gone(), _soon()):
+                    pass
             yield
         finally:
             self._over = True
@@ -173,6 +175,16 @@ class Guard:
         finally:
             _here.guard, self._heard = None, []
 
+    @contextlib.contextmanager
+    def parked(self) -> Iterator[None]:
+        """Go around a wait for the consumer, so that nobody waits for this thread meanwhile."""
+        self.is_parked = True
+        try:
+            self.consumer.note_parking()
+            yield
+        finally:
+            self.is_parked = False
+
     def __enter__(self) -> None:
         trust = self.trust
         verdict = self._verdict = trust.verdict
@@ -223,12 +235,8 @@ class Guard:
         consumer = self.consumer
         if consumer.is_gone() or (self.trust.verdict is HELD and not consumer.is_single()):
             raise Halted
-        self.is_parked = True
-        try:
-            consumer.note_parking()
+        with self.parked():
             sleep([consumer.changed()], self._has_news, _soon())
-        finally:
-            self.is_parked = False
 
     def _has_news(self) -> bool:
         consumer = self.consumer
@@ -266,7 +274,7 @@ def watch_this_thread(trust: Trust, guard: Guard | None = None) -> None:
 def consumer_paused() -> contextlib.AbstractContextManager[None]:
     """Wait until the consumer that this thread reads for stands still, and keep it so."""
     guard = _here.guard
-    return contextlib.nullcontext() if guard is None else Pause().made(guard.consumer)
+    return contextlib.nullcontext() if guard is None else Pause().made(guard)
 
 
 def reset_in_forked_child() -> None:

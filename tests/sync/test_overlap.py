@@ -251,3 +251,25 @@ def test_fused_dropout_is_heard_whenever_it_draws(train):
     finally:
         dispatch.listen_on_this_thread(None)
     assert bool(heard) == (not torch.equal(before, torch.get_rng_state()))
+
+
+def test_a_reader_that_waits_to_fork_does_not_hang_a_second_stream():
+    has_left, is_inside = threading.Event(), threading.Event()
+
+    def batches():
+        yield 0
+        is_inside.set()
+        assert has_left.wait(PATIENCE)
+        with overlap.consumer_paused():
+            pass
+        yield 1
+
+    source = batches()
+    with stream(source, "cpu") as first:
+        for _ in first:
+            assert is_inside.wait(PATIENCE)
+            break
+        has_left.set()
+        with pytest.raises(RuntimeError, match="restart"):
+            next(iter(stream(source, "cpu")))
+        assert list(first) == [1]
