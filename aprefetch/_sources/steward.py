@@ -126,11 +126,14 @@ class Steward:
     def leave(self) -> None:
         """Do what was queued behind the reader. What fails stays, for the next one to raise."""
         if self._queued and self._lock.acquire(blocking=False):
-            with contextlib.suppress(Exception):
+            try:
                 while self._queued:
                     self._queued[0]()
                     self._queued.popleft()
-            self._lock.release()
+            except Exception:
+                pass
+            finally:
+                self._lock.release()
 
     def free_if_abandoned(self) -> None:
         """Let go of the object here, in its own context: its finalizer may be slow."""

@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Protocol
 
+import torch
+
 from .._torch_private import dispatch
 from . import rngs
 from .waiting import Condition, sleep, sleep_until
@@ -138,6 +140,10 @@ class Guard:
         self._before: dict[str, object] | None = None
         self._verdict = trust.verdict  # as the call began
         self._turn: object = None
+        self._trial = contextlib.ExitStack()
+        self._waited: tuple[torch.Tensor, torch.Tensor] | None = (
+            None  # torch's state, then and after
+        )
         self._around: Guard | None = None
         self._next_look = float("inf") if trust.known or trust.forced else 0.0
 
@@ -161,8 +167,11 @@ class Guard:
             trust.note([use])
         if trust.verdict is not UNTRIED and not consumer.is_single():
             raise Halted
-        while consumer.turn() is None and trust.verdict is not FREE:
-            self._sleep()
+        if consumer.turn() is None:
+            early = torch.get_rng_state()
+            while consumer.turn() is None and trust.verdict is not FREE:
+                self._sleep()
+            self._waited = early, torch.get_rng_state()
         if (outer := consumer.outer()) is not None:
             outer.hold(use)
 
@@ -195,12 +204,15 @@ class Guard:
             self._refuse_unless_single()
         elif not trust.known:
             self._before = rngs.fingerprints()
+            self._trial.enter_context(rngs.hearing_restores(announce))
         self._around, _here.guard = _here.guard, self
 
     def __exit__(self, raised: object, *_: object) -> None:
         _here.guard, self._around = self._around, None
         if self._verdict is FREE and self._before is None and not self._heard:
             return
+        self._trial.close()
+        self._undo_stale_restore()
         uses, before, self._heard, self._before = self._heard, self._before, [], None
         if before is not None:
             uses = uses + [use for use in rngs.used_since(before) if self._is_its_doing(use)]
@@ -209,6 +221,12 @@ class Guard:
             self.trust.note(uses)
         if self.trust.verdict is HELD:
             self._refuse_unless_single()
+
+    def _undo_stale_restore(self) -> None:
+        """A `fork_rng` around a held draw puts back a state from before the steps in between."""
+        waited, self._waited = self._waited, None
+        if waited is not None and torch.equal(torch.get_rng_state(), waited[0]):
+            torch.set_rng_state(waited[1])
 
     def _look_if_alone(self, started: float) -> None:
         self._turn = self.consumer.turn() if self.consumer.is_single() else None
@@ -279,6 +297,7 @@ def consumer_paused() -> contextlib.AbstractContextManager[None]:
 
 def reset_in_forked_child() -> None:
     _here.guard = None
+    rngs.reset_in_forked_child()
     dispatch.reset_in_forked_child()
 
 

@@ -1,6 +1,10 @@
 """The states of the global random generators, which all threads share."""
 
+import contextlib
+import functools
 import random
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +15,9 @@ from .._torch_private.dispatch import DRAWS
 NUMPY_DRAWS = "draws from NumPy's global generator"
 RANDOM_DRAWS = "draws from the global generator of `random`"
 
+_patching = threading.RLock()
+_listeners: set[object] = set()
+
 
 def fingerprints() -> dict[str, object]:
     """Return a value for each generator that any use of it changes, by the words for that use."""
@@ -19,6 +26,40 @@ def fingerprints() -> dict[str, object]:
         NUMPY_DRAWS: _comparable(np.random.get_state(legacy=False)),
         RANDOM_DRAWS: random.getstate(),
     }
+
+
+@contextlib.contextmanager
+def hearing_restores(hear: Callable[[str], object]) -> Iterator[None]:
+    """Have `hear` called before a state is put back, which leaves no trace in the fingerprints."""
+    token, setters = (
+        object(),
+        ((random, "setstate", RANDOM_DRAWS), (np.random, "set_state", NUMPY_DRAWS)),
+    )
+    with _patching:
+        for module, name, use in () if _listeners else setters:
+            setattr(module, name, _heard(getattr(module, name), functools.partial(hear, use)))
+        _listeners.add(token)
+    try:
+        yield
+    finally:
+        with _patching:
+            _listeners.discard(token)
+            for module, name, _ in () if _listeners else setters:
+                setattr(module, name, getattr(setter := getattr(module, name), "plain", setter))
+
+
+def reset_in_forked_child() -> None:
+    global _patching
+    _patching = threading.RLock()
+
+
+def _heard(setter: Callable[..., None], hear: Callable[[], object]) -> Callable[..., None]:
+    def heard(*args: Any, **kwargs: Any) -> None:
+        hear()
+        setter(*args, **kwargs)
+
+    vars(heard)["plain"] = setter
+    return heard
 
 
 def used_since(before: dict[str, object]) -> list[str]:

@@ -5,6 +5,7 @@ import datetime
 import itertools
 import random
 import threading
+from time import perf_counter
 from unittest import mock
 
 import numpy as np
@@ -15,7 +16,9 @@ from torch.utils import checkpoint, data
 
 import aprefetch
 from aprefetch import fan_out, stream
+from aprefetch._sources import turns
 from aprefetch._sync import overlap
+from aprefetch._sync.waiting import sleep_until
 from aprefetch._torch_private import dispatch
 
 from ..helpers import PATIENCE, Counted, collect, run_python, script
@@ -273,3 +276,43 @@ def test_a_reader_that_waits_to_fork_does_not_hang_a_second_stream():
         with pytest.raises(RuntimeError, match="restart"):
             next(iter(stream(source, "cpu")))
         assert list(first) == [1]
+
+
+def forked_draw():
+    with torch.random.fork_rng([]):
+        return torch.rand(1).item()
+
+
+def test_a_late_fork_rng_does_not_rewind_the_steps_generator():
+    def run(wrap):
+        torch.manual_seed(0)
+        dataset, drawn = Drawing(forked_draw, start=3, length=6), []
+        for number, batch in enumerate(wrap(data.DataLoader(dataset))):
+            if number == 1 and wrap is not iter:
+                wait_until_parked(streams[0])
+            drawn += [float(batch), DRAWS[0]()] if number else []
+        return drawn
+
+    def wait_until_parked(batches):
+        guard = batches._pipeline.latest.producer.guard
+        assert sleep_until(turns.changed, lambda: guard.is_parked, perf_counter() + PATIENCE)
+
+    streams = []
+    assert run(lambda loader: streams.append(stream(loader, "cpu")) or streams[0]) == run(iter)
+
+
+@pytest.mark.parametrize("module", [random, np.random])
+def test_code_that_puts_a_global_state_back_is_held_too(module):
+    names = ("getstate", "setstate") if module is random else ("get_state", "set_state")
+
+    def seeded_draw():
+        saved = getattr(module, names[0])()
+        module.seed(1)
+        value = module.random()
+        getattr(module, names[1])(saved)
+        return value
+
+    setter = getattr(module, names[1])
+    list(batches := READERS["stream"](Drawing(seeded_draw)))
+    assert "runs only while" in batches.stats().advice
+    assert getattr(module, names[1]) is setter
