@@ -72,7 +72,7 @@ API = {
         "stats": "(self)",
         "close": "(self)",
         "bad_samples": None,
-        "worker_init_fn": None,
+        "collate_fn": None,
     },
     "Stalled": {},
     "Overloaded": {},
@@ -113,7 +113,7 @@ def test_public_names_report_the_package_as_their_module():
 
 
 PACKAGE = ROOT / "aprefetch"
-LAYERS = """_torch_private _errors _checks _sync _batch _transport _device _sources _observe
+LAYERS = """_torch_private _errors _checks _frameworks _sync _batch _transport _device _sources _observe
 _pipeline _loader _serving _tune __init__""".split()  # noqa: SIM905
 MODULES = {
     file.relative_to(PACKAGE).with_suffix("").parts: ast.parse(file.read_text())

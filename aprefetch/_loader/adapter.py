@@ -1,44 +1,42 @@
-"""The adapter through which a pipeline reads our loader."""
+"""The adapter through which a stream reads our loader."""
 
-import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+from .._frameworks import lightning
 from .._observe.machine import usable_cores
 from .._pipeline.nested import StreamReader
+from .._sources.loader import judge_loader
 from .._sources.reader import Reader
-from .._sources.restart import AFRESH, UNKNOWN
 from .._sources.source import Reading, Source
-from .._sources.traits import has_stock_order
-from .._sync.threads import OurThread
+from .core import Core, Reception
+from .iterator import LoaderIterator
+
+Begin = Callable[[Any, Reception], LoaderIterator]
 
 
-class Purpose(NamedTuple):
-    """Who reads a pass."""
-
-    threaded: bool = False  # not the trainer's thread
-    to_gpu: bool = False  # only CUDA movers get the batches
-    # Gives how many batches and errors the consumer has had, and whether it has seen the end.
-    delivery: Callable[[], tuple[int, bool]] | None = None
-
-
-class CoreSource(Source):
+class OurSource(Source):
     """Our loader knows by itself what follows the state of a finished epoch."""
 
     starts_next_epoch = keeps_loaded_state = packs = True
 
-    def __init__(self, value: Any, core_of: Any, opener: Any, *, fresh: bool) -> None:
-        super().__init__(value)
-        self._core_of, self._opener = core_of, opener
-        settings = core_of(value).settings
-        recipe, has_workers = settings.recipe, settings.num_workers > 0
-        self.fresh = fresh and (has_workers or recipe.stacks)
-        self.restart = UNKNOWN if recipe.iterable and not has_workers else AFRESH
-        is_stock = recipe.iterable or has_stock_order(settings.index_sampler)
-        self.is_harmless = fresh and has_workers and is_stock
+    def __init__(self, loader: Any, core: Core, begin: Begin | None) -> None:
+        """`begin` is None for a subclass that has its own way to iterate."""
+        super().__init__(loader)
+        self._core, self._begin = core, begin
+        if begin is not None:
+            settings, is_plain = core.settings(loader), core.extras.transform is None
+            self.fresh = is_plain and (settings.num_workers > 0 or settings.recipe.stacks)
+            self.restart, is_harmless = judge_loader(loader)
+            self.is_harmless = is_harmless and is_plain
+
+    def before_pass(self) -> None:
+        if lightning.is_calling():
+            self._core.note_epochs(self.value)
+            self._core.history.expect_epochs()
 
     def reader(self, reading: Reading) -> Reader:
-        return _CoreReader(reading, self._opener)
+        return super().reader(reading) if self._begin is None else _OurReader(reading, self._begin)
 
     def may_own_workers(self) -> bool:
         return True
@@ -47,18 +45,16 @@ class CoreSource(Source):
         return [self.value]
 
     def finish_epoch(self) -> bool:
-        self._core_of(self.value).history.finish_epoch()
+        self._core.history.finish_epoch()
         return True
 
     def has_moved_on(self) -> bool:
-        core = self._core_of(self.value)
-        resume = core.history.resume
-        return resume is not None and core.settings.sampler_epoch() != resume.sampler_epoch
+        resume, now = self._core.history.resume, self._core.settings(self.value).sampler_epoch()
+        return resume is not None and now not in (None, resume.sampler_epoch or 0)
 
     def advice(self) -> str | None:
-        core = self._core_of(self.value)
-        history, settings = core.history, core.settings
-        idle = 1 - history.cpu / history.wall if history.wall else 0.0
+        report, settings = self._core.report, self._core.settings(self.value)
+        idle = 1 - report.cpu / report.wall if report.wall else 0.0
         if idle <= 0.5 or settings.num_workers > usable_cores() or settings.recipe.iterable:
             return None
         concurrency = settings.recipe.concurrency
@@ -67,20 +63,19 @@ class CoreSource(Source):
         )
 
 
-class _CoreReader(StreamReader):
+class _OurReader(StreamReader):
     """Tells the loader who reads it, and stops only when it cannot go on."""
 
-    def __init__(self, reading: Reading, opener: Any) -> None:
+    def __init__(self, reading: Reading, begin: Begin) -> None:
         super().__init__(reading.owner)
-        self._to_gpu, self._opener = reading.to_gpu, opener
+        self._to_gpu, self._begin = reading.to_gpu, begin
 
     def open(self, value: Any) -> None:
-        threaded = isinstance(threading.current_thread(), OurThread)
-        self.iterator = self._opener(value, Purpose(threaded, self._to_gpu, self._owner.delivery()))
+        reception = Reception(to_gpu=self._to_gpu, delivery=self._owner.delivery())
+        self.iterator = self._begin(value, reception)
 
     def survives(self, error: Exception) -> bool | None:
-        goes_on = getattr(self.iterator, "goes_on", None)
-        return super().survives(error) if goes_on is None else None if goes_on() else False
+        return None if self.iterator.goes_on() else False
 
     def _cut_short(self, iterator: Any) -> None:
-        iterator.cursor.leave() if hasattr(iterator, "cursor") else iterator.interrupt()
+        iterator.interrupt()

@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
-from .._sources.traits import is_from_accelerate, is_iterable
+from .._frameworks import accelerate
+from .._sources.traits import is_iterable
 from .._torch_private.loaders import ITERATION_METHODS
-from .loader import DataLoader
+from .loader import DataLoader, core_of
+from .settings import Extras
 
 _Loader = TypeVar("_Loader", bound=DataLoader[Any])
 _PYTORCHS = list(inspect.signature(data.DataLoader).parameters)
-_OURS = [name for name in inspect.signature(DataLoader).parameters if name not in _PYTORCHS]
+_OURS = Extras._fields
 
 
 def adopt(loader: Any, **options: Any) -> Any:
@@ -25,7 +27,7 @@ def adopt(loader: Any, **options: Any) -> Any:
     """
     for name in options.keys() - _OURS:
         raise TypeError(f"adopt() has no option {name!r}; it takes {', '.join(_OURS)}")
-    if not (is_from_accelerate(loader) and hasattr(loader, "base_dataloader")):
+    if not (accelerate.is_prepared(loader) and hasattr(loader, "base_dataloader")):
         return _rebuilt(DataLoader, loader, options)
     # Its wrapper flags the last batch as it reads it, so the read-ahead has to go beneath that.
     base, device = loader.base_dataloader, getattr(loader, "device", None)
@@ -33,7 +35,6 @@ def adopt(loader: Any, **options: Any) -> Any:
         "device" not in options and base.num_workers and getattr(device, "type", "") == "cuda"
     )
     inner = _rebuilt(_Wrapped, base, options | ({"device": device} if moves_ahead else {}))
-    inner._implied = ["device"] * bool(moves_ahead)
     wrapper = object.__new__(type(loader))
     vars(wrapper).update(vars(loader), base_dataloader=inner)
     inner._wrapper = weakref.ref(wrapper)
@@ -44,14 +45,13 @@ class _Wrapped(DataLoader[Any]):
     """Has no `state_dict`, which Accelerate would call for every batch, a batch ahead."""
 
     _wrapper: "weakref.ref[Any] | None" = None
-    _implied: list[str]
     _iteration = 0  # the wrapper's, at the last pass
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # The wrapper's `set_epoch` reaches no stock sampler, and its count ignores a broken pass.
         epoch = getattr(self._wrapper and self._wrapper(), "iteration", self._iteration)
-        core = self._refreshed()
-        if not self._iteration <= epoch <= core.history.next_epoch(core.settings):
+        core = core_of(self)
+        if not self._iteration <= epoch <= core.history.plan(core.settings(self)).key[0]:
             core.history.set_epoch(epoch)
         self._iteration = epoch
         return super().__iter__()
@@ -80,8 +80,11 @@ def _rebuilt(kind: type[_Loader], loader: Any, options: dict[str, Any]) -> _Load
             f"adopt() takes a DataLoader that is iterated as PyTorch's is, and "
             f"{type(loader).__name__} {why}; use aprefetch.stream, which takes any iterable"
         )
-    names = _PYTORCHS + _OURS * (model is DataLoader)
-    arguments = {name: getattr(loader, name) for name in names if name != "shuffle"}
+    arguments = {name: getattr(loader, name) for name in _PYTORCHS if name != "shuffle"}
+    if model is DataLoader:
+        arguments |= core_of(loader).extras.given()
+    if isinstance(withheld := loader.collate_fn, accelerate.Withheld):
+        arguments |= withheld.options | {"collate_fn": withheld.collate_fn}
     if not loader.num_workers:
         arguments |= {"prefetch_factor": None, "multiprocessing_context": None}
     if loader.batch_size is None and loader.batch_sampler is not None:
@@ -92,7 +95,8 @@ def _rebuilt(kind: type[_Loader], loader: Any, options: dict[str, Any]) -> _Load
             "sampler": None if is_iterable(loader.dataset) else loader.sampler,
         }
     adopted = kind(**arguments | options)  # a real call, since Lightning records the arguments
+    vars(adopted)["batch_sampler"] = loader.batch_sampler  # which may have been changed since
     for name, value in vars(loader).items():
-        if not name.startswith("_"):
+        if not (name.startswith("_") or name in _OURS):
             vars(adopted).setdefault(name, value)
     return adopted

@@ -1,112 +1,159 @@
-"""A loader's batches on the host, from pass to pass.
+"""What a loader keeps from pass to pass.
 
 Nothing here refers to the `DataLoader` object, so dropping that ends its workers at once.
 """
 
-import contextlib
-import sys
 import warnings
-from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
-from weakref import WeakSet
+from typing import Any, NamedTuple
+from weakref import WeakSet, ref
 
 import torch
+from torch.utils import data
 
-from .._observe.meter import Meter
-from .._sources.source import Source
-from .._sync.threads import Jobs
-from .._sync.waiting import on_a_loop
-from .adapter import CoreSource, Purpose
-from .history import History
-from .opening import Opening
-from .passes import HostIterator, LoaderPass
-from .pool import Pool
-from .settings import Settings
+from .._device.resolve import resolve_device
+from .._observe.meter import Meter, ProducerTimes
+from .._sources.traits import has_stock_order, parts_of
+from .._torch_private.loaders import pytorchs_iterator
+from .epochs.history import History
+from .epochs.ledger import Delivery
+from .epochs.state import own_generators
+from .opening import Purpose
+from .passes import LoaderPass, Report
+from .routes import Direct, Piped
+from .settings import EpochNote, Extras, Settings
+from .workers.crew import Crew
+
+DEPTH = 4  # of the pipeline; the workers read ahead too
+_TAKEN_OVER = (
+    "a newer pass has taken over this loader's persistent workers; give each loop its own loader"
+)
+
+
+class Reception(NamedTuple):
+    """Who takes a pass's batches from its iterator."""
+
+    awaits: bool = False
+    to_gpu: bool = False  # a stream whose CUDA movers alone get them
+    delivery: Delivery | None = None  # of that stream
 
 
 class Core:
-    """The history and the persistent workers. It is also the source of the loader's pipelines."""
+    """The options, the history, and the passes that are under way."""
 
-    settings: Settings  # as they were when the user last asked for anything
-    parts: list[Any]  # the samplers and the dataset, for `set_epoch`
-    by_pytorch: Callable[[], Iterator[Any]] | None = None  # for a DataPipe
-
-    def __init__(self, history: History) -> None:
-        self.history = history
-        self._kept: list[Pool] = []
+    def __init__(self, extras: Extras, history: History, *, made_sampler: bool) -> None:
+        self.extras, self.history, self.made_sampler = extras, history, made_sampler
+        self.report, self.meter = Report(), Meter("loader", ProducerTimes("loader"))
         self._passes: WeakSet[LoaderPass] = WeakSet()
+        self._routes: WeakSet[Direct | Piped] = WeakSet()
+        self._held_back: Any = list
+        self._crew: Any = lambda: None  # a weak reference to the persistent workers
 
-    def __iter__(self) -> HostIterator:
-        return self.open(Purpose())
+    def settings(self, loader: Any) -> Settings:
+        return Settings.of(loader, self.extras)
 
-    def set_epoch(self, epoch: int) -> None:
+    def note_epochs(self, loader: Any) -> None:
+        """Give a sampler of our own making a `set_epoch`."""
+        if self.made_sampler and not hasattr(loader.sampler, "set_epoch"):
+            loader.sampler.set_epoch = EpochNote()
+
+    def set_epoch(self, loader: Any, epoch: int) -> None:
         self.history.set_epoch(epoch)
-        for part in self.parts:
+        parts = [*parts_of(loader)[1:], *self.settings(loader).samplers()]
+        for part in {id(part): part for part in parts}.values():
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
 
-    def open(self, how: Purpose, meter: Meter | None = None) -> HostIterator:
-        settings, history = self.settings, self.history
+    def crew(self, *, lasting: bool, goes_on: bool) -> Crew:
+        """With `goes_on`, return the persistent workers that some iterator holds, if one does."""
+        crew: Crew = (self._crew() if lasting and goes_on else None) or Crew()
+        self._crew = ref(crew) if lasting else self._crew
+        return crew
+
+    def begin(self, loader: Any, crew: Crew, by: Reception) -> tuple[LoaderPass, Direct | Piped]:
+        self._end([each for each in self._passes if each.crew is crew], RuntimeError(_TAKEN_OVER))
+        settings = _as_started(self.settings(loader), crew)
         _check(settings)
-        if settings.persistent:
-            self._end_passes(
-                RuntimeError(
-                    "a newer pass has taken over this loader's persistent workers; give each "
-                    "loop its own loader"
-                )
-            )
-        if self._kept and not _serves(self._kept[0], settings):
-            self._stop_workers()
-        pin = _pins(settings) and not how.to_gpu
-        make_opening = partial(Opening, settings, history, self.by_pytorch, how, pin)
-        running = LoaderPass(settings, history, make_opening, self._kept, pin)
+        extras, device = settings.extras, resolve_device(settings.extras.device)
+        is_piped = by.awaits or extras.transform is not None or device.type != "cpu"
+        to_gpu = device.type == "cuda" if is_piped else by.to_gpu
+        depth = DEPTH if is_piped and _may_read_ahead(settings) else 0
+        is_pipe = isinstance(loader.dataset, data.IterDataPipe)
+        how = Purpose(
+            to_gpu=to_gpu,
+            delivery=by.delivery,
+            pin=not is_pipe and _pins(settings) and not to_gpu,
+            ahead=depth,
+            by_pytorch=partial(_by_pytorch, _as_stock(loader), crew) if is_pipe else None,
+        )
+        running = LoaderPass(settings, self.history, crew, how)
+        route = (
+            Piped(running, device, depth, blocking=not by.awaits) if is_piped else Direct(running)
+        )
         self._passes.add(running)
-        iterator = HostIterator(running, meter, self)
-        # PyTorch draws here. A pass that draws nothing waits for a `set_epoch` that comes late.
-        if settings.seed is None and history.resume is None:
+        self._routes.add(route)
+        self.report, self.meter, self._held_back = running.report, route.meter, route.held_back()
+        if not by.awaits and self.history.resume is None:  # which waits for a late `set_epoch`
             running.open()
-        return iterator
+        return running, route
+
+    def held_back(self) -> list[str]:
+        return [reason for reason in [self.report.held_back(), *self._held_back()] if reason]
 
     def close(self) -> None:
-        self._end_passes(None)
-        self._stop_workers()
+        routes = list(self._routes)
+        for route in routes:
+            route.leave()
+        self._end(list(self._passes), None)
+        for route in routes:
+            route.join()
+        if (crew := self._crew()) is not None and not any(map(LoaderPass.is_open, self._passes)):
+            crew.stop()
 
-    def __aprefetch_source__(self) -> Source:
-        return CoreSource(self, lambda _: self, lambda _, how: self.open(how), fresh=True)
-
-    def _end_passes(self, why: Exception | None) -> None:
-        for running in list(self._passes):
+    def _end(self, passes: list[LoaderPass], why: Exception | None) -> None:
+        for running in passes:
             running.close(why)
-        for running in list(self._passes):
+        for running in passes:
             running.wait_until_closed()
 
-    def _stop_workers(self) -> None:
-        while self._kept:
-            self._kept.pop().close()
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing() or not self._kept:
-            return
-        if not on_a_loop():
-            self._stop_workers()
-            return
-        with contextlib.suppress(RuntimeError):  # no new threads while the interpreter exits
-            Jobs().spawn("clean-up", self._kept.pop().close)
+def _as_started(settings: Settings, crew: Crew) -> Settings:
+    """Persistent workers keep PyTorch's settings as they were, and start anew for our own."""
+
+    def essentials(extras: Extras) -> tuple[Any, ...]:
+        return extras.seed, extras.concurrency, extras.retries, extras.max_bad_samples
+
+    if (started := crew.settings) is None or not crew.is_running():
+        return settings
+    if essentials(started.extras) != essentials(settings.extras):
+        crew.stop()
+        return settings
+    return replace(started, extras=settings.extras, reported_length=settings.reported_length)
 
 
-def _serves(pool: Pool, settings: Settings) -> bool:
-    def essentials(each: Settings) -> tuple[Any, ...]:
-        recipe = each.recipe
-        return (
-            each.num_workers,
-            each.seed,
-            recipe.concurrency,
-            recipe.retries,
-            recipe.max_bad_samples,
-        )
+def _may_read_ahead(settings: Settings) -> bool:
+    """Tell whether reading early in this process cannot change the order, or lose a sample."""
+    recipe = settings.recipe
+    if settings.num_workers or recipe.concurrency or settings.extras.force_overlap:
+        return True
+    if recipe.iterable or settings.seed is not None or not has_stock_order(settings.index_sampler):
+        return False
+    return not own_generators(settings)
 
-    return pool.is_usable() and essentials(pool.settings) == essentials(settings)
+
+def _as_stock(loader: Any) -> Any:
+    stock = object.__new__(data.DataLoader)
+    vars(stock).update(
+        {k: v for k, v in vars(loader).items() if k not in ("_aprefetch", "_iterator")}
+    )
+    return stock
+
+
+def _by_pytorch(stock: Any, crew: Crew) -> Any:
+    batches = pytorchs_iterator(stock, crew.pytorchs)
+    crew.pytorchs = batches if stock.persistent_workers else None
+    return batches
 
 
 def _check(settings: Settings) -> None:
@@ -117,11 +164,21 @@ def _check(settings: Settings) -> None:
         raise AssertionError(
             "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
         )
+    if settings.seed is not None and settings.recipe.concurrency:
+        warnings.warn(
+            "seed fixes only the shuffle here, because samples are read beside each other and "
+            "share the global RNGs; for repeatable augmentation, draw from a generator seeded by "
+            "the sample's index",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _pins(settings: Settings) -> bool:
     if not settings.pin_memory:
         return False
+    if settings.pin_memory_device:
+        warnings.warn("pin_memory_device is deprecated, and ignored", stacklevel=1)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type == "mps":
         warnings.warn(

@@ -1,39 +1,39 @@
 """`DataLoader`: PyTorch's, on our own workers."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import partial
+import warnings
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import torch
 from torch.utils import data
 
 from .. import _checks
-from .._device.resolve import DeviceLike, check_device, resolve_device
-from .._observe.meter import Meter, ProducerTimes
+from .._device.resolve import DeviceLike
+from .._frameworks import accelerate, lightning
 from .._observe.stats import Stats, summarize
-from .._pipeline.iterators import AsyncBatchIterator
 from .._pipeline.options import Options
-from .._pipeline.pipeline import Lifetime, Pipeline
-from .._pipeline.stream import Stream
-from .._sources.adapt import adapt
-from .._sources.frameworks import state_withheld_by_lightning, warn_if_being_rebuilt
+from .._pipeline.stream import stream
 from .._sources.source import Source
-from .._sources.traits import is_async_dataset, is_async_iterable_dataset, is_iterable, parts_of
+from .._sources.traits import is_async_dataset, is_async_iterable_dataset, is_iterable
 from .._sync.executor import Executor
 from .._sync.threads import Jobs
 from .._sync.waiting import wait_for_future
-from .adapter import CoreSource, Purpose
-from .core import Core
-from .history import History
-from .settings import EpochNote, Settings
-from .state import decode, encode
+from .._torch_private.dynamo import untraced
+from .adapter import OurSource
+from .core import DEPTH, Core, Reception
+from .epochs import released  # noqa: F401
+from .epochs.history import History
+from .epochs.state import decode, encode
+from .iterator import LoaderIterator
+from .settings import Extras
 
 T_co = TypeVar("T_co", covariant=True)
-_MOST_AT_ONCE = 4096
-_DEPTH = 4  # the workers read ahead too
+
+_DECISIVE = ("transform", "seed", "max_bad_samples")  # without these, the batches are others
 
 
+@untraced
 class DataLoader(data.DataLoader[T_co]):
     """A drop-in for PyTorch's DataLoader, which gives the same batches faster.
 
@@ -50,10 +50,12 @@ class DataLoader(data.DataLoader[T_co]):
         max_bad_samples: Samples per pass that may fail for good, and be replaced by a neighbour.
         force_overlap: Run the dataset and transform in this process beside the step, even if they
             draw from a global generator or call a collective.
+        overlap_epochs: The dataset and sampler do not change between epochs, so persistent workers
+            may start on the next one early. It needs `seed`.
     """
 
-    _implied: Collection[str] = ()  # options that a wrapper around us would honour anyway
-    _stream: Stream[Any] | None  # of the latest pass, if it went through a pipeline
+    _aprefetch: Core  # the only attribute that we add, so that a subclass's stay its own
+    _iterator: Any
 
     def __init__(
         self,
@@ -83,6 +85,7 @@ class DataLoader(data.DataLoader[T_co]):
         retries: int = 0,
         max_bad_samples: int = 0,
         force_overlap: bool = False,
+        overlap_epochs: bool = False,
     ) -> None:
         super().__init__(
             _AsIterable() if is_async_iterable_dataset(dataset) else dataset,
@@ -105,190 +108,171 @@ class DataLoader(data.DataLoader[T_co]):
         )
         if isinstance(self.dataset, _AsIterable):
             vars(self)["dataset"] = dataset
-        if sampler is None and batch_sampler is None and not is_iterable(dataset):
-            self.sampler.set_epoch = EpochNote()  # type: ignore[attr-defined]
-        check_device(device)
-        _checks.sync_function("transform", transform)
-        # Lightning rebuilds a loader from the attributes that are named as its arguments are.
-        self.device, self.transform = device, transform
-        self.keep_on_host = _checks.keys("keep_on_host", keep_on_host)
-        self.concurrency = _checks.whole_number_or_none(
-            "concurrency", concurrency, 1, _MOST_AT_ONCE
+        extras = Extras(
+            *(device, transform, keep_on_host, concurrency, seed, retries, max_bad_samples),
+            *(force_overlap, overlap_epochs),
         )
-        self.seed = _checks.whole_number_or_none("seed", seed, 0)
-        _checks.flag("force_overlap", force_overlap)
-        self.force_overlap = force_overlap
-        self.retries = _checks.whole_number("retries", retries, 0)
-        self.max_bad_samples = _checks.whole_number("max_bad_samples", max_bad_samples, 0)
-        if is_iterable(self.dataset):
-            given = {"concurrency": concurrency, "seed": seed}
-            given |= {"retries": retries or None, "max_bad_samples": max_bad_samples or None}
-            for name in (name for name, value in given.items() if value is not None):
-                raise ValueError(
-                    f"{name} needs a map-style dataset, whose samples can be asked for by index, "
-                    f"and {type(self.dataset).__name__} is iterable"
-                )
-        self._core = Core(History())
-        self._stream = None
-        self._meter = _new_meter()
+        if (original := lightning.original_of(self)) is not None:  # which knows only some options
+            extras = original._aprefetch.extras
+        made_sampler = sampler is None and batch_sampler is None and not is_iterable(dataset)
+        self._aprefetch = Core(Extras(), History(), made_sampler=made_sampler)
+        set_extras(self, **extras._asdict())
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Extras._fields and "_aprefetch" in vars(self):
+            return getattr(self._aprefetch.extras, name)
+        return self.__getattribute__(name)  # which fails again, and says why
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Extras._fields and type(self) is DataLoader:
+            set_extras(self, **{name: value})
+        else:
+            super().__setattr__(name, value)
 
     @property
-    def worker_init_fn(self) -> Any:
+    def collate_fn(self) -> Any:
         """As given. Reading it is how we learn that Accelerate is replacing this loader."""
-        changed: dict[str, Any] = {"device": self.device != "cpu", "transform": self.transform}
-        changed |= {"seed": self.seed is not None, "concurrency": self.concurrency}
-        changed |= {"retries": self.retries, "max_bad_samples": self.max_bad_samples}
-        changed |= {"async reading": is_async_dataset(self.dataset)}
-        warn_if_being_rebuilt(
-            [name for name in changed if changed[name] and name not in self._implied]
-        )
-        return vars(self)["worker_init_fn"]
+        collate_fn = vars(self)["collate_fn"]
+        if "_aprefetch" not in vars(self) or not accelerate.is_rebuilding():
+            return collate_fn
+        given = self._aprefetch.extras.given()
+        decisive = [name for name in _DECISIVE if name in given]
+        if lost := decisive + ["async reading"] * is_async_dataset(self.dataset):
+            return accelerate.Withheld(collate_fn, given, lost)
+        if lost := [name for name in given if name != "device"]:
+            warnings.warn(
+                f"Accelerate is rebuilding this loader as a stock one, without {', '.join(lost)}; "
+                "call aprefetch.adopt, with those options, on the loader that it returns",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return collate_fn
 
-    @worker_init_fn.setter
-    def worker_init_fn(self, value: Any) -> None:
-        vars(self)["worker_init_fn"] = value
+    @collate_fn.setter
+    def collate_fn(self, value: Any) -> None:
+        vars(self)["collate_fn"] = value
 
     @property
     def bad_samples(self) -> list[tuple[Any, BaseException]]:
         """The `(index, error)` of each sample that the current or last pass has replaced."""
-        return list(self._core.history.bad_samples)
+        return list(self._aprefetch.report.bad_samples)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if (state := state_withheld_by_lightning(self)) is not None:
-            with contextlib.suppress(ValueError, TypeError):  # Lightning allows other data here
-                self.load_state_dict(state)
-                self._core.history.finish_epoch()
-        if self._needs_pipeline():
-            # With no workers, `seed` can keep its promise only on the caller's thread.
-            inline = self.seed is not None and not self.num_workers
-            return self._new_stream(0 if inline else _DEPTH).__iter__()
-        self._stream, self._meter = None, _new_meter()
-        return self._refreshed().open(Purpose(), self._meter)
+        if lightning.is_calling(2):
+            self._aprefetch.note_epochs(self)
+            self._aprefetch.history.expect_epochs()
+            if (state := lightning.withheld_state(self)) is not None:
+                with contextlib.suppress(ValueError, TypeError):  # it allows other data here
+                    self.load_state_dict(state)
+                    self._aprefetch.history.finish_epoch()
+        return super().__iter__()
 
-    def __aiter__(self) -> AsyncBatchIterator[Any]:
-        return aiter(self._new_stream(_DEPTH))
+    def _get_iterator(self) -> Any:
+        return self._new_iterator(goes_on=False).begin(self, Reception())
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        if not self._iterates_as_ours():
+            return aiter(stream(self, "cpu", depth=0, snapshot=False, sharded=True))
+        return self._begin(Reception(awaits=True))
+
+    def __aprefetch_source__(self) -> Source:
+        begin = DataLoader._begin if self._iterates_as_ours() else None
+        return OurSource(self, self._aprefetch, begin)
 
     def set_epoch(self, epoch: int) -> None:
         """Set the next pass's epoch, here and on the samplers and dataset that have the method."""
-        epoch, core = _checks.whole_number("epoch", epoch, 0), self._refreshed()
-        if self._stream is None:
-            return core.set_epoch(epoch)
-        self._pipeline.wait_for_source()
-        return self._pipeline.steward.set_epoch(epoch)  # after a fetch that is still running
+        self._aprefetch.set_epoch(self, _checks.whole_number("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch delivered."""
-        core = self._refreshed()
-        return encode(core.history.position(core.settings), core.settings)
+        settings = self._aprefetch.settings(self)
+        return encode(self._aprefetch.history.position(settings), settings)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """End the current pass, and make the next one go on from `state`."""
-        core = self._refreshed()
-        position = decode(state, core.settings)
-        self.close()
+        core = self._aprefetch
+        if lightning.is_calling(2):
+            core.note_epochs(self)
+        position = decode(state, settings := core.settings(self))
+        DataLoader.close(self)
         if position.epoch_was_set:
-            core.history.resume = None
-            core.set_epoch(position.epoch)
+            core.history.forget_loaded()
+            core.set_epoch(self, position.epoch)
         if position.sampler_epoch is not None:
-            for sampler in core.settings.samplers():
+            for sampler in settings.samplers():
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(position.sampler_epoch)
-        core.history.load(position, core.settings)
+        core.history.load(position, settings)
 
     def stats(self) -> Stats:
         """Say how the current or last pass has gone, and what would make it faster."""
-        meter, held = self._meter, self._core.history.held_back()
-        if self._stream is not None:
-            meter, held = (
-                self._pipeline.latest.lanes[0].meter,
-                held + self._pipeline.latest.held_back(),
-            )
-        return summarize(meter, self.__aprefetch_source__(), Options(depth=_DEPTH), held)
+        core, source = self._aprefetch, self.__aprefetch_source__()
+        return summarize(core.meter, source, Options(depth=DEPTH), core.held_back())
 
     def close(self) -> None:
         """End the current pass and stop the workers, persistent or not. A later pass is allowed."""
-        if self._stream is not None:
-            self._stream.close()
-        self._core.close()
+        self._aprefetch.close()
+        self._iterator = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self.close()
+        DataLoader.close(self)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        if self._stream is not None:
-            await self._stream.aclose()
-        await wait_for_future(Executor(Jobs()).submit("clean-up", self._core.close))
+        await wait_for_future(Executor(Jobs()).submit("clean-up", lambda: DataLoader.close(self)))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same position, and no pass or workers."""
-        history, core = History(), self._refreshed()
-        if core.history.trail or core.history.resume or core.history.asked_for is not None:
-            history.resume = core.history.position(core.settings)
-            history.global_rng = core.history.global_rng
-            history.epoch_was_set = core.history.epoch_was_set
-            if core.history.resume is None:
-                history.finish_epoch()
-        return vars(self) | {
-            "_core": history,
-            "_stream": None,
-            "_meter": None,
-            "_pipeline": None,
-            "_iterator": None,
-        }
+        core = self._aprefetch
+        kept = core.extras._asdict(), core.history.for_copy(core.settings(self)), core.made_sampler
+        return vars(self) | {"_aprefetch": kept, "_iterator": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.force_overlap = False  # if it was pickled without
-        vars(self).update(state, _core=Core(state["_core"]), _meter=_new_meter())
+        state = dict(state)
+        if "_aprefetch" not in state:  # as release 0.2.0 pickled it
+            given = {name: state[name] for name in Extras._fields if name in state}
+            state["_aprefetch"] = given, state.pop("_core"), False
+            del state["_stream"], state["_meter"]
+        extras, history, made_sampler = state["_aprefetch"]
+        core = Core(Extras(**extras), history, made_sampler=made_sampler)
+        vars(self).update(state, _aprefetch=core)
 
-    def _refreshed(self) -> Core:
-        core = self._core
-        core.settings = Settings.of(self)
-        parts = [*parts_of(self)[1:], *core.settings.samplers()]
-        core.parts = list({id(part): part for part in parts}.values())
-        if isinstance(self.dataset, data.IterDataPipe) and core.by_pytorch is None:
-            plain = object.__new__(data.DataLoader)
-            vars(plain).update(
-                {k: v for k, v in vars(self).items() if k not in ("_core", "_stream")}
-            )
-            core.by_pytorch = partial(iter, plain)
-        return core
+    def _iterates_as_ours(self) -> bool:
+        names = ("__iter__", "_get_iterator")
+        return all(getattr(type(self), name) is getattr(DataLoader, name) for name in names)
 
-    def _needs_pipeline(self) -> bool:
-        return self.transform is not None or resolve_device(self.device).type != "cpu"
-
-    def _new_stream(self, depth: int) -> Stream[Any]:
-        options = Options(
-            depth=depth,
-            transform=self.transform,
-            keep_on_host=self.keep_on_host,
-            restart=True,
-            after_error="continue",
-            keeps_arrays=True,
-            force_overlap=self.force_overlap,
-            sharded=True,
+    def _new_iterator(self, *, goes_on: bool) -> LoaderIterator:
+        if self.num_workers:
+            self.check_worker_number_rationality()
+        lasting = self.persistent_workers and self.num_workers > 0
+        return LoaderIterator(
+            self._aprefetch, self._aprefetch.crew(lasting=lasting, goes_on=goes_on)
         )
-        core = self._refreshed()
-        self._pipeline = pipeline = Pipeline(
-            adapt(core, pack=True), [resolve_device(self.device)], options
-        )
-        self._stream = stream = Stream[Any](Lifetime(pipeline))
-        return stream
 
-    def __aprefetch_source__(self) -> Source:
-        fresh = self.transform is None
-        return CoreSource(self, DataLoader._refreshed, DataLoader._open, fresh=fresh)
+    def _begin(self, reception: Reception) -> LoaderIterator:
+        """Begin a pass that ends when its own iterator goes, though the workers may persist."""
+        if self.persistent_workers and self.num_workers and self._iterator is None:
+            self._iterator = self._new_iterator(goes_on=False)
+        return self._new_iterator(goes_on=True).begin(self, reception)
 
-    def _open(self, how: Purpose) -> Any:
-        if self._needs_pipeline():
-            return iter(self._new_stream(_DEPTH))
-        self._stream, self._meter = None, _new_meter()
-        return self._refreshed().open(how, self._meter)
+
+def core_of(loader: DataLoader[Any]) -> Core:
+    return loader._aprefetch
+
+
+def set_extras(loader: DataLoader[Any], **changes: Any) -> None:
+    core = loader._aprefetch
+    core.extras = extras = core.extras._replace(**changes).checked(loader.dataset)
+    if type(loader) is DataLoader:  # Lightning rebuilds a loader from its attributes
+        vars(loader).update(extras._asdict())
+    # A loop that finds `set_epoch` on the sampler may not look on the dataset.
+    if extras.seed is not None and not hasattr(loader.dataset, "set_epoch"):
+        core.note_epochs(loader)
 
 
 class _AsIterable(data.IterableDataset[Any]):
@@ -296,7 +280,3 @@ class _AsIterable(data.IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         raise NotImplementedError
-
-
-def _new_meter() -> Meter:
-    return Meter("loader", ProducerTimes("loader"))

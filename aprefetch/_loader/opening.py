@@ -1,201 +1,204 @@
-"""Start a pass: choose its epoch and order, resume if a state was loaded, and pick its schedule."""
+"""Carry out a pass's plan: draw its seeds, start its workers, and find its place."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
+from .._sources.traits import has_stock_order
 from .._sync.overlap import Trust
-from . import order as orders
-from . import rngs
-from .adapter import Purpose
-from .free import FreeMap
-from .history import History
-from .order import Order
-from .pool import Pool
-from .pooled import PooledIterable, PooledMap
-from .schedules import Delegated, LocalIterable, LocalMap, Schedule
+from .epochs import order as orders
+from .epochs import rngs
+from .epochs.history import History
+from .epochs.ledger import Delivery, Ledger
+from .epochs.order import Order
+from .epochs.plan import Plan
+from .epochs.position import Position
+from .epochs.state import own_generators
+from .making.work import Progress
+from .scheduling.pooled import PooledIterable, PooledMap
+from .scheduling.supply import Delegated, LocalIterable, LocalMap, Supply
+from .scheduling.window import Window
 from .settings import Settings
-from .state import Position, own_generators
-from .trail import Trail
-from .work import Progress
+from .workers.crew import Crew
+
+
+class Purpose(NamedTuple):
+    """Who reads a pass."""
+
+    to_gpu: bool = False  # only CUDA movers get the batches
+    delivery: Delivery | None = None  # of a stream that reads ahead of the trainer
+    pin: bool = False
+    ahead: int = 0  # batches that the loader's own pipeline may read ahead in this process
+    by_pytorch: Callable[[], Iterator[Any]] | None = None  # for a DataPipe
 
 
 class Opening:
-    """One start. The pass owns `schedule` and `pool` as soon as they are set."""
+    """One start. The pass owns `supply` as soon as it is set."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        history: History,
-        by_pytorch: Callable[[], Iterator[Any]] | None,
-        how: Purpose,
-        pin: bool,
-        pool: Pool | None,
-    ) -> None:
-        self.schedule = Schedule()
-        self.pool = pool
-        self.trail = Trail(Position(), None)
-        self.may_be_empty = False  # for no better reason than that it was resumed at its end
-        self._settings, self._history, self._by_pytorch = settings, history, by_pytorch
-        self._threaded, self._to_gpu, self._delivery = how
-        self._pin = pin
+    ledger: Ledger
+
+    def __init__(self, settings: Settings, history: History, crew: Crew, how: Purpose) -> None:
+        self.supply = Supply()
+        self.window: Window | None = None
+        self.trust = Trust("the dataset", forced=settings.extras.force_overlap)
+        self.has_started_workers = False
+        self._settings, self._history, self._crew, self._how = settings, history, crew, how
 
     def begin(self) -> None:
-        settings, history = self._settings, self._history
-        _warn_if_unrepeatable(settings)
+        settings, history, crew = self._settings, self._history, self._crew
         history.notice_restored_rng()
-        resume, epoch = history.resume, history.next_epoch(settings)
-        if resume is None or epoch < resume.epoch:
-            self._afresh(epoch, history.lasting_seed)
-        elif not resume.has_begun():
-            self._afresh(epoch, resume.base_seed)
-        elif history.asked_for is None and settings.sampler_epoch() != resume.sampler_epoch:
-            self._after(resume, epoch)  # perhaps to the same number, which passes had counted to
-        elif resume.finished and epoch == resume.epoch:  # the user's loop repeats its number
-            self._after(resume, None)
-        elif epoch > resume.epoch:
-            self._after(resume, epoch)
-        elif settings.recipe.iterable:
-            self._resume_iterable(resume)
+        plan = history.plan(settings)
+        if plan.resumes is not None:
+            self._resume(plan.resumes)
         else:
-            self._resume_map(resume)
-        self.trail.delivery, self.trail.sampler_epoch = self._delivery, settings.sampler_epoch()
-        history.trail, history.resume, history.asked_for = self.trail, None, None
+            self._start_epoch(plan)
+        self.ledger.note_own_epoch(settings.sampler_epoch())
+        history.begin(self.ledger, crew.base_seed if settings.persistent and crew.pool else None)
+        if self.window is not None and settings.num_workers:
+            self.window.fill(0)
+            self.supply.hand_out()
 
-    def _afresh(self, epoch: int, base_seed: int | None, starts: tuple[Progress, ...] = ()) -> None:
-        settings, draws = self._settings, list[Any]()
-        origin = self._history.origin(settings, epoch, base_seed)
-        if self._is_delegated():
+    def _start_epoch(self, plan: Plan) -> None:
+        settings, history, before = self._settings, self._history, plan.follows
+        if before is not None and not settings.recipe.iterable and own_generators(settings):
+            self._order_of(before).skip(None)  # advances them
+        if before is not None and plan.is_empty:
+            self.ledger = Ledger(before, before.batch, self._how.delivery)
+            return None
+        origin = history.origin(settings, plan, None)
+        if self._how.by_pytorch is not None:
             return self._delegate(origin)
-        if settings.seed is not None:
-            base_seed = rngs.mix(settings.seed, epoch, origin.rank, "workers") >> 1
-            batches = orders.seeded(settings, epoch, self._threaded)
-        else:
-            with self._history.drawing():
-                batches, base_seed = self._draw_as_pytorch(base_seed, draws)
-            if epoch and self.pool is None and base_seed == self._history.lasting_seed:
-                base_seed = rngs.mix(base_seed, epoch) >> 1  # or new workers would repeat epoch 0
-        origin = origin._replace(base_seed=base_seed, draws=draws)
-        if settings.recipe.iterable:
-            fresh = (Progress(),) * max(settings.num_workers, 1)
-            last = self._history.trail
-            if not starts and last is not None and last.ended and self.pool is not None:
-                # The workers' copies go on by themselves. A saved state has to say from where.
-                ends = _states_only(last.position().workers)
-                return self._read_iterable(origin._replace(workers=ends), fresh)
-            return self._read_iterable(origin._replace(workers=starts or fresh))
-        self.trail = Trail(origin, settings.length())
-        return self._read_map(Order(settings, epoch, batches), epoch, base_seed)
+        seed, batches = self._start(plan, draws := list[Any]())
+        origin = origin._replace(base_seed=seed, draws=draws)
+        if not settings.recipe.iterable:
+            self.ledger = Ledger(origin, settings.length(), self._how.delivery)
+            return self._read_map(Order(settings, plan.key, batches))
+        fresh = (Progress(),) * max(settings.num_workers, 1)
+        last = before or history.last_position()
+        outlasts = settings.persistent or (before is not None and not settings.num_workers)
+        if last is None or not (outlasts and last.finished and len(last.workers) == len(fresh)):
+            return self._read_iterable(origin._replace(workers=fresh), fresh)
+        # Copies of the dataset that last go on by themselves. A saved state has to say from where.
+        ends = tuple(Progress(state=progress.state) for progress in last.workers)
+        return self._read_iterable(origin._replace(workers=ends), ends if before else fresh)
 
-    def _draw_as_pytorch(self, seed: int | None, draws: list[Any]) -> tuple[Iterator[Any], int]:
-        """With workers it calls `iter()` twice, and persistent ones draw no second base seed."""
-        settings = self._settings
+    def _start(self, plan: Plan, draws: list[Any]) -> tuple[int, Iterator[Any]]:
+        """Draw and fork in PyTorch's order, and return the base seed and the epoch's batches.
+
+        With new workers it calls `iter()` twice, and persistent ones draw no second base seed.
+        """
+        settings, history, crew = self._settings, self._history, self._crew
         is_map, batches = not settings.recipe.iterable, iter(list[Any]())
-        if is_map and not settings.num_workers:
-            batches = orders.as_pytorch_draws(settings, draws)
-        elif is_map and seed is None:
-            iter(settings.index_sampler)
-        seed = rngs.draw_base_seed(settings.generator) if seed is None else seed
-        if is_map and settings.num_workers:
-            batches = orders.as_pytorch_draws(settings, draws)
-        if self._history.global_rng is not None:  # the shuffle is drawn with the first index
-            batches = chain(list(islice(batches, 1)), batches)
-        return batches, seed
+        if settings.seed is not None:
+            seed = rngs.mix(settings.seed, *plan.key, settings.rank(), "workers") >> 1
+            self._start_workers(seed)
+            return seed, orders.seeded(settings, plan.key)
+        with history.drawing():
+            if is_map and not settings.num_workers:
+                batches = orders.as_pytorch_draws(settings, draws)
+            if settings.persistent and crew.is_running():
+                seed = crew.base_seed
+            elif history.lasting_seed is not None:  # which would repeat the first epoch's draws
+                seed = history.lasting_seed
+                seed = rngs.mix(seed, plan.epoch) >> 1 if plan.epoch else seed
+            else:
+                if is_map and settings.num_workers:
+                    iter(settings.index_sampler)
+                seed = rngs.draw_base_seed(settings.generator)
+            self._start_workers(seed)
+            if is_map and settings.num_workers:
+                batches = orders.as_pytorch_draws(settings, draws)
+            if history.global_rng is not None:  # the shuffle is drawn with the first index
+                batches = chain(list(islice(batches, 1)), batches)
+        return seed, batches
 
-    def _after(self, resume: Position, epoch: int | None) -> None:
-        """Go on to a later epoch than the loaded one. With None, give no batches."""
-        settings, starts = self._settings, tuple[Progress, ...]()
-        if not settings.recipe.iterable and own_generators(settings):
-            ended = resume._replace(finished=True)
-            self._order_of(resume).skip_to(ended, settings, lambda _: None)  # advances them
-        if epoch is None:
-            self.trail = Trail(resume, resume.batch)
-            return
-        outlasts = settings.persistent or not settings.num_workers
-        if outlasts and resume.finished and len(resume.workers) == max(settings.num_workers, 1):
-            starts = _states_only(resume.workers)
-        self._afresh(epoch, self._history.lasting_seed, starts)
+    def _start_workers(self, seed: int) -> None:
+        if self._settings.num_workers and not self._crew.is_running():
+            self.has_started_workers = True
+            self._crew.start(self._settings, seed)
 
-    def _resume_map(self, resume: Position) -> None:
-        settings, order = self._settings, self._order_of(resume)
-        self.trail = Trail(resume, settings.length())
-        if not order.skip_to(resume, settings, self.trail.passed):
-            if self._history.asked_for is not None:  # the user's loop repeats its number
-                return None
-            return self._afresh(resume.epoch + 1, self._history.lasting_seed)
-        self.trail.rebase(order.digest, settings.rank())
+    def _resume(self, position: Position) -> None:
+        settings = self._settings
+        if settings.recipe.iterable:
+            if any(each.batches and not (each.state or each.ended) for each in position.workers):
+                warnings.warn(
+                    f"the dataset has no state of its own, so its first {position.batch} batches "
+                    "are read again and skipped, which is right only if it repeats its order",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+            if self._how.by_pytorch is not None:
+                return self._delegate(position)
+            self._start_workers(position.base_seed or 0)
+            return self._read_iterable(position, position.workers)
         # The same seed would give the epoch's first augmentation once more.
-        seed = ((resume.base_seed or 0) + resume.batch * settings.num_workers) % 2**62
-        return self._read_map(order, resume.epoch, seed)
-
-    def _resume_iterable(self, resume: Position) -> None:
-        if any(each.batches and not (each.state or each.ended) for each in resume.workers):
-            warnings.warn(
-                f"the dataset has no state of its own, so its first {resume.batch} batches are "
-                "read again and skipped, which is right only if it repeats its order; give it "
-                "state_dict() and load_state_dict()",
-                RuntimeWarning,
-                stacklevel=1,
+        self._start_workers(
+            ((position.base_seed or 0) + position.batch * settings.num_workers) % 2**62
+        )
+        order = self._order_of(position)
+        compares = position.rank == settings.rank()  # another rank has another share
+        if order.skip(position.batch) != position.batch or (
+            compares and order.digest != position.digest
+        ):
+            raise RuntimeError(
+                "the sampler's order is not the one that the state was saved in, so the epoch "
+                "cannot be resumed; make the order depend only on set_epoch, or pass seed="
             )
-        self.may_be_empty = self._history.asked_for is None
-        return self._delegate(resume) if self._is_delegated() else self._read_iterable(resume)
+        origin = position._replace(digest=order.digest, rank=settings.rank())
+        self.ledger = Ledger(origin, settings.length(), self._how.delivery)
+        order.leave_out(position.ahead, self.ledger.passed)
+        return self._read_map(order)
 
-    def _order_of(self, resume: Position) -> Order:
-        settings = self._settings
+    def _order_of(self, position: Position) -> Order:
+        settings, key = self._settings, position.seed_key()
         if settings.seed is None:
-            batches = orders.drawn_again(settings, resume, self._threaded)
+            return Order(settings, key, orders.drawn_again(settings, position))
+        return Order(settings, key, orders.seeded(settings, key))
+
+    def _read_map(self, order: Order) -> None:
+        settings, how, following = self._settings, self._how, None
+        if not has_stock_order(settings.index_sampler) and settings.sampler_epoch() is not None:
+            order.watch = _own_epoch_noted(settings, self.ledger)
+        if settings.num_workers:
+            self.supply = PooledMap(settings, self._crew, how.to_gpu, how.pin)
+            if settings.extras.overlap_epochs and settings.persistent:
+                following = orders.following(settings, self.ledger.origin.seed_key())
         else:
-            batches = orders.seeded(settings, resume.epoch, self._threaded)
-        return Order(settings, resume.epoch, batches)
+            self.supply = LocalMap(settings, self.trust)
 
-    def _read_map(self, order: Order, epoch: int, seed: int) -> None:
-        settings = self._settings
+        def size_for(samples: int) -> int:
+            if settings.num_workers or settings.recipe.concurrency:
+                return max(settings.num_workers, 1) * settings.depth(samples)
+            return how.ahead
+
+        self.window = Window(order, self.supply, size_for, following)
+
+    def _read_iterable(self, origin: Position, starts: tuple[Progress, ...]) -> None:
+        settings, how = self._settings, self._how
+        self.ledger = Ledger(origin, None, how.delivery)
         if not settings.num_workers:
-            self.schedule = LocalMap(settings, order, self._new_trust())
+            self.supply = LocalIterable(settings, self.trust, starts[0])
             return
-        kind = PooledMap if settings.seed is None else FreeMap
-        self.schedule = schedule = kind(settings, self._pool(seed), self._to_gpu, self._pin)
-        schedule.begin(order, epoch)
-
-    def _read_iterable(self, origin: Position, starts: tuple[Progress, ...] = ()) -> None:
-        settings, self.trail = self._settings, Trail(origin, None)
-        if not settings.num_workers:
-            self.schedule = LocalIterable(settings, origin.workers[0], self._new_trust())
-            return
-        pool = self._pool(origin.base_seed or 0)
-        self.schedule = schedule = PooledIterable(settings, pool, self._to_gpu, self._pin)
-        schedule.begin(starts or origin.workers, origin.turn)
-
-    def _new_trust(self) -> Trust:
-        trust = self._history.trust = Trust("the dataset", forced=self._settings.force_overlap)
-        return trust
-
-    def _is_delegated(self) -> bool:
-        return self._by_pytorch is not None
+        self.supply = supply = PooledIterable(settings, self._crew, how.to_gpu, how.pin)
+        supply.begin(starts, origin.turn)
 
     def _delegate(self, origin: Position) -> None:
-        self.trail = Trail(origin._replace(workers=(Progress(origin.batch),)), None)
-        assert self._by_pytorch is not None
-        self.schedule = Delegated(self._by_pytorch(), origin.batch)
-
-    def _pool(self, seed: int) -> Pool:
-        if self.pool is None:
-            self.pool = Pool(self._settings, seed)
-            self._history.lasting_seed = seed if self._settings.persistent else None
-        return self.pool
+        assert self._how.by_pytorch is not None
+        origin = origin._replace(workers=(Progress(origin.batch),))
+        self.ledger = Ledger(origin, None, self._how.delivery)
+        self.supply = Delegated(self._how.by_pytorch(), origin.batch)
 
 
-def _states_only(workers: tuple[Progress, ...]) -> tuple[Progress, ...]:
-    return tuple(Progress(state=progress.state) for progress in workers)
+def _own_epoch_noted(settings: Settings, ledger: Ledger) -> Any:
+    """Tell a sampler that counts its own epochs from a user who has set the next."""
 
+    @contextlib.contextmanager
+    def watch() -> Iterator[None]:
+        before = settings.sampler_epoch()
+        yield
+        if (after := settings.sampler_epoch()) != before:
+            ledger.note_own_epoch(after)
 
-def _warn_if_unrepeatable(settings: Settings) -> None:
-    if settings.seed is not None and settings.recipe.concurrency:
-        warnings.warn(
-            "seed fixes only the shuffle here, because samples are read beside each other and "
-            "share the global RNGs; for repeatable augmentation, draw from a generator seeded by "
-            "the sample's index",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+    return watch

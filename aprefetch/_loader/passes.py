@@ -1,159 +1,89 @@
-"""One pass over a loader's batches on the host, and the iterator that a user holds.
+"""One pass over a loader's batches on the host.
 
-Any thread, or a signal handler, may close a pass. If its reader is inside `next`, the read is cut
-short and the reader does the closing on its way out.
+It has two sides. The consumer calls `request` and `settle`. Between the two, a reader calls `read`:
+the same thread, or that of a pipeline, which may run ahead.
+
+Any thread, or a signal handler, may close a pass. If someone is inside it, a read is cut short, and
+the last to leave does the closing.
 """
 
 import os
-import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NoReturn, Self
+from typing import Any, TypeVar
 
 import anyio
 
-from .._batch.tree import size_of
-from .._observe.meter import Meter
-from .._sources.reader import END, Interrupted
+from .._sources.reader import Interrupted
+from .._sync.threads import CLOSE_WAIT
 from .._sync.waiting import Condition, sleep_until
 from .._torch_private.collate import pin_batch
-from .history import History
-from .opening import Opening
-from .pool import Pool
-from .schedules import Made, TimedOut, WorkersFailed
+from .epochs.history import History
+from .epochs.ledger import Ledger
+from .making.work import Outcome, RemoteError, Task
+from .opening import Opening, Purpose
+from .scheduling.supply import TimedOut, WorkersFailed
+from .scheduling.window import Substitutes
 from .settings import Settings
-from .work import Outcome, RemoteError, Work
+from .workers.crew import Crew
 
-_TAKEOVER_WAIT = 3.0  # seconds
+T = TypeVar("T")
+
+
+class Report:
+    """What one pass has met. It outlasts the pass."""
+
+    def __init__(self) -> None:
+        self.bad_samples: list[tuple[Any, BaseException]] = []
+        self.cpu = self.wall = 0.0  # spent making its batches
+        self.held_back: Callable[[], str | None] = lambda: None
 
 
 class LoaderPass:
-    """Gives batches, and then `END`. After an error it goes on, unless `is_broken`."""
+    """Gives tasks with their outcomes. After an error it goes on, unless `is_broken`."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        history: History,
-        make_opening: Callable[[Pool | None], Opening],
-        kept: list[Pool],
-        pin: bool,
-    ) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, history: History, crew: Crew, how: Purpose) -> None:
+        self.settings, self.crew = settings, crew
+        self.report = Report()
         self.is_broken = False
-        self._history, self._make_opening, self._pin = history, make_opening, pin
-        self._kept = kept  # the loader's persistent workers, while no pass has them
+        self._history, self._how = history, how
         self._opening: Opening | None = None
-        self._watches_sampler = any(  # it may count its own epochs
-            hasattr(each, "epoch") and not type(each).__module__.startswith("torch.")
-            for each in settings.samplers()
-        )
+        self._ledger: Ledger | None = None
+        self._taker: Any = None
         self._pid = os.getpid()
-        self._inside = self._closed = self._warned_of_retries = False
+        self._inside: list[int] = []  # threads
+        self._has_asked = self._is_closed = self._warned_of_retries = False
+        self._settled = 0  # batches and errors
         self._why_closed: Exception | None = None
         self._left = Condition()
 
     def open(self) -> None:
         self._guarded(self._open)
 
-    def next(self) -> Any:
-        return self._guarded(self._next)
+    def is_open(self) -> bool:
+        return self._opening is not None
 
-    def interrupt(self) -> None:
-        if (opening := self._opening) is not None:
-            opening.schedule.interrupt()
+    # The consumer's side.
 
-    def close(self, why: Exception | None = None) -> None:
-        if self._pid != os.getpid():
-            return
-        self._why_closed = self._why_closed or why or anyio.ClosedResourceError("this pass is over")
-        self.interrupt()
-        if not self._inside:
-            self._tear_down()
+    def request(self) -> None:
+        """Draw what PyTorch draws as it gives the next batch."""
+        if not self.is_broken:  # or `read` says why, after the batches that came before
+            self._guarded(self._request)
 
-    def wait_until_closed(self) -> None:
-        sleep_until(self._left, lambda: self._closed, perf_counter() + _TAKEOVER_WAIT)
-
-    def _guarded(self, call: Callable[[], Any]) -> Any:
-        if self._pid != os.getpid():
-            raise anyio.ClosedResourceError("this pass belongs to the process that forked this one")
-        try:
-            self._inside = True
-            if self._why_closed is None:
-                return call()
-        except Interrupted:
-            if self._why_closed is None:
-                raise
-        finally:
-            self._inside = False
-            if self._why_closed is not None:
-                self._tear_down()
-        if isinstance(why := self._why_closed, StopIteration):
-            return END
-        self.is_broken = True
-        raise type(why)(*why.args)
-
-    def _open(self) -> Opening:
-        history = self._history
-        history.bad_samples, history.cpu, history.wall = [], 0.0, 0.0
-        self._opening = opening = self._make_opening(self._kept.pop() if self._kept else None)
-        try:
-            opening.begin()
-        except BaseException as error:
-            self._fail(f"this pass could not start: {error!r}")
-            raise
-        return opening
-
-    def _next(self) -> Any:
-        opening = self._opening or self._open()
-        if not opening.trail.produced:
-            opening.trail.follow(self.settings.sampler_epoch())
-        while True:
-            try:
-                made = self._take(opening)
-            except TimedOut as error:
-                opening.trail.mark()
-                raise RuntimeError(*error.args) from None
-            except WorkersFailed as error:
-                self._fail(str(error))
-                raise RuntimeError(*error.args) from None
-            if made is None and opening.may_be_empty and not opening.trail.produced:
-                opening = self._reopen(opening)
-                continue
-            if made is None:
-                opening.trail.ended, self._why_closed = True, StopIteration()
-                return END
-            outcomes, source = [made[0]], made[1]
-            del made  # no local may hold an error, which would make a cycle with its traceback
-            if isinstance(source, Work):
-                opening.trail.passed(source)
-            else:
-                opening.trail.advanced(source, outcomes[0])
-            if not outcomes[0].exhausted:
-                opening.trail.mark()
-                return self._deliver(outcomes.pop(), pinned=opening.schedule.pins)
-
-    def _take(self, opening: Opening) -> Made | None:
-        if not self._watches_sampler:
-            return opening.schedule.take()
-        before = self.settings.sampler_epoch()
-        try:
-            return opening.schedule.take()
-        finally:
-            if (after := self.settings.sampler_epoch()) != before:
-                opening.trail.sampler_epoch = after
-
-    def _reopen(self, spent: Opening) -> Opening:
-        """An iterable that was loaded with the state of its end has nothing left. Read it anew."""
-        spent.trail.ended = True
-        self._history.resume = spent.trail.origin._replace(finished=True)
-        self._release(spent)
-        return self._open()
-
-    def _deliver(self, outcome: Outcome, *, pinned: bool) -> Any:
-        history = self._history
-        history.cpu, history.wall = history.cpu + outcome.cpu, history.wall + outcome.wall
+    def settle(self, task: Task) -> Any:
+        """Count a task as delivered, and return its batch or raise its error."""
+        outcome, report = task.outcome, self.report
+        assert outcome is not None
+        if self._ledger is not None:
+            self._ledger.enter(task)
+        task.outcome = None
+        if outcome.exhausted:
+            return None
+        self._settled += 1
+        report.cpu, report.wall = report.cpu + outcome.cpu, report.wall + outcome.wall
         errors, outcome.error = [_rebuilt(outcome.error)], None
         if outcome.retried and not self._warned_of_retries:
             self._warned_of_retries = True
@@ -164,15 +94,139 @@ class LoaderPass:
         for index, error in outcome.bad:
             self._count_bad(index, _rebuilt(error))
         if errors[0] is not None:
-            if outcome.index is not None and not self.settings.num_workers:
-                errors[0].add_note(f"It was reading the sample at index {outcome.index}.")
-            if outcome.index is not None and (most := self.settings.recipe.max_bad_samples):
-                errors[0].add_note(f"Too many samples are bad for max_bad_samples={most}.")
-            raise errors.pop()
-        return pin_batch(outcome.batch) if self._pin and not pinned else outcome.batch
+            self._explain(errors[0], outcome)
+            raise errors.pop()  # a local would make a cycle with the traceback
+        self._check_length()
+        return outcome.batch
+
+    def count(self) -> None:
+        """Note that the consumer gets a batch or an error."""
+        if self._ledger is not None:
+            self._ledger.count()
+
+    def finish(self) -> None:
+        if self._ledger is not None and self._why_closed is None:
+            self._ledger.end()
+        self.close(StopIteration())
+
+    def has_finished(self) -> bool:
+        return isinstance(self._why_closed, StopIteration)
+
+    def wake_reader(self) -> None:
+        if (opening := self._opening) is not None:
+            opening.supply.wake()
+
+    # The reader's side.
+
+    def may_read(self) -> bool:
+        opening, taker = self._opening, self._taker
+        if opening is None or opening.window is None or self._why_closed is not None:
+            return True
+        return opening.window.has_ended or (taker is not None and bool(taker.has_tasks()))
+
+    def read(self) -> Task | None:
+        return self._guarded(self._read)
+
+    # Anyone's.
+
+    def interrupt(self, *, patiently: bool = False) -> None:
+        if (opening := self._opening) is not None:
+            opening.supply.interrupt(patiently)
+
+    def close(self, why: Exception | None = None) -> None:
+        if self._pid != os.getpid():
+            return
+        self._why_closed = self._why_closed or why or anyio.ClosedResourceError("this pass is over")
+        if self._inside:
+            self.interrupt()
+        if not self._inside:
+            self._tear_down()
+
+    def wait_until_closed(self) -> None:
+        if threading.get_ident() not in self._inside:  # or a signal handler has interrupted it
+            sleep_until(self._left, lambda: self._is_closed, perf_counter() + CLOSE_WAIT)
+
+    def _guarded(self, call: Callable[[], T]) -> T:
+        if self._pid != os.getpid():
+            raise anyio.ClosedResourceError("this pass belongs to the process that forked this one")
+        me = threading.get_ident()
+        try:
+            self._inside.append(me)
+            if self._why_closed is None:
+                return call()
+        except Interrupted:
+            if self._why_closed is None:
+                raise
+        finally:
+            if me in self._inside:
+                self._inside.remove(me)
+            if self._why_closed is not None and not self._inside:
+                self._tear_down()
+        if self.has_finished():
+            return None  # type: ignore[return-value]
+        self.is_broken, why = True, self._why_closed
+        raise type(why)(*why.args)
+
+    def _open(self) -> Opening:
+        self._opening = opening = Opening(self.settings, self._history, self.crew, self._how)
+        try:
+            opening.begin()
+        except BaseException as error:
+            self._fail(f"this pass could not start: {error!r}")
+            raise
+        self._ledger = opening.ledger
+        self.report.held_back, self._taker = opening.trust.explain, opening.supply
+        if opening.window is not None and (budget := self.settings.recipe.max_bad_samples):
+            self._taker = Substitutes(opening.supply, opening.window, budget)
+        return opening
+
+    def _request(self) -> None:
+        opening = self._opening or self._open()
+        if not self._has_asked:
+            self._has_asked, opening = True, self._follow_late_epoch(opening)
+        if opening.window is not None:
+            opening.window.fill(self._settled + 1)
+
+    def _follow_late_epoch(self, opening: Opening) -> Opening:
+        """Lightning sets the first epoch after `iter()`. With `seed`, that epoch is to be given."""
+        settings, ledger = self.settings, opening.ledger
+        was_set = self._history.asked_for is not None
+        if settings.seed is not None and (
+            was_set or settings.sampler_epoch() != ledger.sampler_epoch
+        ):
+            opening.supply.close()
+            if opening.has_started_workers:
+                self.crew.stop()
+            return self._open()
+        ledger.follow(settings.sampler_epoch())
+        return opening
+
+    def _read(self) -> Task | None:
+        try:
+            task: Task | None = self._taker.take()
+        except TimedOut as error:
+            raise RuntimeError(*error.args) from None
+        except WorkersFailed as error:
+            self._fail(str(error))
+            raise RuntimeError(*error.args) from None
+        if (
+            self._how.pin
+            and task
+            and task.outcome
+            and self._opening
+            and not self._opening.supply.pins
+        ):
+            task.outcome.batch = pin_batch(task.outcome.batch)
+        return task
+
+    def _explain(self, error: BaseException, outcome: Outcome) -> None:
+        if outcome.index is not None and not self.settings.num_workers:
+            error.add_note(f"It was reading the sample at index {outcome.index}.")
+        if outcome.index is not None and (most := self.settings.recipe.max_bad_samples):
+            error.add_note(f"Too many samples are bad for max_bad_samples={most}.")
 
     def _count_bad(self, index: Any, error: BaseException) -> None:
-        bad, most = self._history.bad_samples, self.settings.recipe.max_bad_samples
+        bad, most = self.report.bad_samples, self.settings.recipe.max_bad_samples
         if len(bad) >= most:
             error.add_note(
                 f"The sample at index {index} is one more than max_bad_samples={most} allows; "
@@ -187,23 +241,31 @@ class LoaderPass:
             f"neighbour took its place; that is {len(bad)} of max_bad_samples={most}"
         )
 
+    def _check_length(self) -> None:
+        settings = self.settings
+        if (length := settings.reported_length) is not None and self._settled > length:
+            warnings.warn(
+                f"Length of IterableDataset {settings.recipe.dataset} was reported to be {length}"
+                f"(when accessing len(dataloader)), but {self._settled} samples have been fetched. "
+                + "Each worker reads a whole copy, unless it shards itself."
+                * bool(settings.num_workers),
+                stacklevel=1,
+            )
+
     def _fail(self, why: str) -> None:
         self.is_broken, self._why_closed = True, RuntimeError(why)
 
     def _tear_down(self) -> None:
-        if (opening := self._opening) is not None:
-            self._release(opening)
-            self._opening = None
-        self._closed = True
-        self._left.notify()
-
-    def _release(self, opening: Opening) -> None:
-        opening.schedule.close()
-        pool, opening.pool = opening.pool, None
-        if pool is not None and self.settings.persistent and pool.is_usable() and not self._kept:
-            self._kept.append(pool)
-        elif pool is not None:
-            pool.close()
+        opening, self._opening, self._taker = self._opening, None, None
+        if opening is not None:
+            if self._ledger is not None:
+                self._ledger.close()
+            opening.supply.close()
+            if not (self.settings.persistent and (self.crew.is_running() or self.crew.pytorchs)):
+                self.crew.stop()
+        if opening is not None or self._ledger is None:  # or another thread is at it
+            self._is_closed = True
+            self._left.notify()
 
 
 def _rebuilt(error: Any) -> Any:
@@ -212,64 +274,3 @@ def _rebuilt(error: Any) -> Any:
 
 def _warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-class HostIterator:
-    """One pass, read on the caller's thread. Dropping it ends the pass.
-
-    A traceback keeps the locals of its frames, so `__next__` lets go of `self` on the way out.
-    """
-
-    def __init__(self, running: LoaderPass, meter: Meter | None, keep_alive: object) -> None:
-        self._pass, self._meter, self._keep_alive = running, meter, keep_alive
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        running, meter = self._pass, self._meter
-        try:
-            batch = running.next() if meter is None else _timed(running, meter)
-        finally:
-            del self
-        if batch is END:
-            raise StopIteration
-        return batch
-
-    def __len__(self) -> int:
-        return len(self._pass.settings.index_sampler) - self._pass.settings.skipped
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a pass cannot be copied or pickled; save the loader's state_dict()")
-
-    def close(self) -> None:
-        """End the pass, and wait for its clean-up."""
-        if self._meter is not None:
-            self._meter.end()
-        self._pass.close()
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            self.close()
-
-    def interrupt(self) -> None:
-        self._pass.interrupt()
-
-    def goes_on(self) -> bool:
-        return not self._pass.is_broken
-
-
-def _timed(running: LoaderPass, meter: Meter) -> Any:
-    if meter.step.since:
-        meter.step.stop()
-    meter.wait.start()
-    try:
-        batch = running.next()
-    finally:
-        meter.wait.stop()
-        meter.producer.fetch.total = meter.wait.total
-    if batch is END:
-        meter.end()
-    else:
-        meter.count_delivery(size_of(batch))
-    return batch

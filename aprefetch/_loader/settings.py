@@ -2,27 +2,73 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import default_collate
 
-from .._sources.frameworks import without_skipping
+from .. import _checks
+from .._device.resolve import DeviceLike, check_device
+from .._frameworks.accelerate import without_skipping
 from .._sources.traits import is_async_dataset, is_iterable, reads_batches, samplers_under
+from .._torch_private.loaders import index_sampler_of, reported_length
 from .._transport.packed import Packed
 
 _ASYNC_CONCURRENCY = 64
+_MOST_AT_ONCE = 4096
+
+
+class Extras(NamedTuple):
+    """The options that we add to PyTorch's. `DataLoader` describes them."""
+
+    device: DeviceLike = "cpu"
+    transform: Callable[[Any], Any] | None = None
+    keep_on_host: Collection[str | int] = ()
+    concurrency: int | None = None
+    seed: int | None = None
+    retries: int = 0
+    max_bad_samples: int = 0
+    force_overlap: bool = False
+    overlap_epochs: bool = False
+
+    def checked(self, dataset: Any) -> "Extras":
+        check_device(self.device)
+        _checks.sync_function("transform", self.transform)
+        for name in ("force_overlap", "overlap_epochs"):
+            _checks.flag(name, getattr(self, name))
+        if self.overlap_epochs and self.seed is None:
+            raise ValueError("overlap_epochs needs seed, which fixes the next epoch's order")
+        for name in self.given() if is_iterable(dataset) else ():
+            if name in ("concurrency", "seed", "retries", "max_bad_samples"):
+                raise ValueError(
+                    f"{name} needs a map-style dataset, whose samples can be asked for by index, "
+                    f"and {type(dataset).__name__} is iterable"
+                )
+        whole, optional = _checks.whole_number, _checks.whole_number_or_none
+        return self._replace(
+            keep_on_host=_checks.keys("keep_on_host", self.keep_on_host),
+            concurrency=optional("concurrency", self.concurrency, 1, _MOST_AT_ONCE),
+            seed=optional("seed", self.seed, 0),
+            retries=whole("retries", self.retries, 0),
+            max_bad_samples=whole("max_bad_samples", self.max_bad_samples, 0),
+        )
+
+    def given(self) -> dict[str, Any]:
+        """Return those that differ from their defaults."""
+        triples = zip(self._fields, self, Extras(), strict=True)
+        return {name: value for name, value, usual in triples if value != usual}
 
 
 class EpochNote:
     """The `set_epoch` of a sampler that we made. Lightning tells only samplers the epoch."""
 
     epoch = 0
+    was_called = False
 
     def __call__(self, epoch: int) -> None:
-        self.epoch = epoch
+        self.epoch, self.was_called = epoch, True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,64 +98,73 @@ class Settings:
     """The recipe, the order, and how far to read ahead."""
 
     recipe: Recipe
+    extras: Extras
     index_sampler: Any  # yields what one batch is made from
     skipped: int  # of its first batches, in every epoch
     generator: torch.Generator | None
-    seed: int | None
     num_workers: int
     prefetch_factor: int
     persistent: bool
     in_order: bool
     timeout: float
     pin_memory: bool
+    pin_memory_device: str
+    reported_length: int | None  # of an iterable dataset
     context: Any
-    force_overlap: bool
 
     @classmethod
-    def of(cls, loader: Any) -> "Settings":
+    def of(cls, loader: Any, extras: Extras) -> "Settings":
         dataset, collate = loader.dataset, loader.collate_fn
         iterable, is_async = is_iterable(dataset), is_async_dataset(dataset)
-        batched = loader.batch_sampler is not None
+        (sampler, batched), skipped = index_sampler_of(loader), 0
         recipe = Recipe(
             dataset=dataset,
             collate_fn=collate.__wrapped__ if isinstance(collate, Packed) else collate,
             worker_init_fn=loader.worker_init_fn,
             batched=batched,
-            batch_size=loader.batch_size,
+            batch_size=loader.batch_size and getattr(sampler, "batch_size", loader.batch_size),
             drop_last=loader.drop_last,
             iterable=iterable,
             is_async=is_async,
             reads_batches=batched and reads_batches(dataset),
-            concurrency=loader.concurrency or _ASYNC_CONCURRENCY * (is_async and not iterable),
-            retries=loader.retries,
-            max_bad_samples=loader.max_bad_samples,
+            concurrency=extras.concurrency or _ASYNC_CONCURRENCY * (is_async and not iterable),
+            retries=extras.retries,
+            max_bad_samples=extras.max_bad_samples,
         )
-        sampler, skipped = loader.batch_sampler if batched else loader.sampler, 0
-        if loader.seed is not None:
+        if extras.seed is not None:
             sampler, skipped = without_skipping(sampler)
         return cls(
             recipe=recipe,
+            extras=extras,
             index_sampler=sampler,
             skipped=skipped,
             generator=loader.generator,
-            seed=loader.seed,
             num_workers=loader.num_workers,
             prefetch_factor=2 if loader.prefetch_factor is None else loader.prefetch_factor,
             persistent=loader.persistent_workers and loader.num_workers > 0,
             in_order=loader.in_order,
             timeout=loader.timeout,
             pin_memory=loader.pin_memory,
-            force_overlap=loader.force_overlap,
+            pin_memory_device=loader.pin_memory_device,
+            reported_length=reported_length(loader),
             context=loader.multiprocessing_context,
         )
+
+    @property
+    def seed(self) -> int | None:
+        return self.extras.seed
 
     def samplers(self) -> list[Any]:
         return samplers_under(self.index_sampler)
 
-    def sampler_epoch(self) -> int | None:
+    def epoch_holders(self) -> list[Any]:
+        """Return the samplers, or their notes, that `set_epoch` tells the epoch."""
         setters = [(each, each.set_epoch) for each in self.samplers() if hasattr(each, "set_epoch")]
-        holders = (setter if type(setter) is EpochNote else each for each, setter in setters)
-        return next((e for each in holders if type(e := getattr(each, "epoch", None)) is int), None)
+        return [setter if type(setter) is EpochNote else each for each, setter in setters]
+
+    def sampler_epoch(self) -> int | None:
+        epochs = (getattr(each, "epoch", None) for each in self.epoch_holders())
+        return next((epoch for epoch in epochs if type(epoch) is int), None)
 
     def rank(self) -> int:
         for sampler in self.samplers():

@@ -6,13 +6,13 @@ one thread and one context. So a driver stays, parked, for as long as its produc
 
 import contextlib
 import threading
-from collections.abc import Callable, Coroutine
 from time import perf_counter
 from typing import Any
 
 from .._device.modes import Modes
 from .._sources import turns
 from .._sync.overlap import watch_this_thread
+from .._sync.run import run_now
 from .._sync.threads import Job, Jobs
 from .._sync.waiting import Condition, sleep, sleep_until
 from .lane import Mark
@@ -37,11 +37,6 @@ class _SyncDriver:
 
     async def send(self, producer: Producer, batch: Any, mark: Mark | None) -> None:
         producer.send(batch, None, mark)
-
-
-def _run_now(step: Callable[[Any], Coroutine[Any, Any, None]], driver: _SyncDriver) -> None:
-    for _ in step(driver).__await__():
-        raise AssertionError("a sync driver never suspends")
 
 
 class ThreadDriver(_SyncDriver):
@@ -105,8 +100,8 @@ class ThreadDriver(_SyncDriver):
                     producer.handle(error)
         if producer.was_opened() and not producer.exhausted:
             with self._in_context:
-                self._context.run(_run_now, producer.close, self)
-        _run_now(producer.close, self)
+                self._context.run(run_now, producer.close, self)
+        run_now(producer.close, self)
 
     def _sleep(self, producer: Producer, blocker: Condition) -> None:
         deadline, bell = perf_counter() + POLL, producer.reader.bell
@@ -119,7 +114,7 @@ class ThreadDriver(_SyncDriver):
         if producer.is_wanted():
             producer.steward.run_queued()
         while producer.blocker() is None and producer.audience is audience and self.modes == modes:
-            _run_now(producer.fetch, self)
+            run_now(producer.fetch, self)
 
 
 class InlineDriver(_SyncDriver):
@@ -136,7 +131,7 @@ class InlineDriver(_SyncDriver):
     def wake(self) -> None:
         if (producer := self._producer) is not None and not producer.is_inside():
             self._producer = None  # the two are a cycle
-            _run_now(producer.close, self)
+            run_now(producer.close, self)
             producer.finish()
 
     def is_alive(self) -> bool:
@@ -154,7 +149,7 @@ class InlineDriver(_SyncDriver):
             with producer.working():
                 try:
                     if producer.is_wanted():
-                        _run_now(producer.fetch, self)
+                        run_now(producer.fetch, self)
                 except Exception as error:
                     producer.handle(error)
         finally:

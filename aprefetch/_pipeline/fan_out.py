@@ -5,8 +5,8 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar, Unpack, overload
 
 from .. import _checks
 from .._device.resolve import DeviceLike, resolve_devices
+from .._frameworks import accelerate
 from .._sources.adapt import adapt
-from .._sources.traits import is_from_accelerate
 from .._torch_private.dynamo import untraced
 from .handle import Handle, NotOffered, WithoutState
 from .iterators import AsyncBatchIterator, BatchIterator, sync_iterator
@@ -155,7 +155,7 @@ def fan_out(
         )
     checked = options_for("fan_out", options, mode=mode, drop_last=drop_last)
     adapter = adapt(source, pack=checked.pack)
-    if is_from_accelerate(source):
+    if accelerate.is_prepared(source):
         raise TypeError(
             "a fan reads ahead, which would move the gradient-accumulation steps of a loader that "
             "Accelerate has prepared; give fan_out the loader from before prepare()"

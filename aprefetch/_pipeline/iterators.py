@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Generic, NoReturn, Self, TypeVar
 
-from .._sources.frameworks import is_called_by_lightning
+from .._frameworks import lightning
 from .._sources.reader import END
 from .._sync.threads import join, join_async
 from .._torch_private.dynamo import untraced
@@ -102,7 +102,7 @@ def sync_iterator(
     inline = may_block and options.depth == 0
     iterator: BatchIterator[T_co] = BatchIterator(lifetime, members, kind, inline=inline, **how)
     # Lightning calls `iter()` once more on what is no DataLoader, only to see that it can.
-    may_block = may_block and not is_called_by_lightning()
+    may_block = may_block and not lightning.is_calling()
     is_single = len(members) == len(pipeline.movers)
     if inline or (may_block and is_single and source.has_work_in_iter()):
         try:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypeAlias, TypedDict
 
 from .. import _checks
-from .._sources.traits import is_async_dataset, is_from_accelerate, is_stock_loader
+from .._frameworks import accelerate
+from .._sources.traits import is_async_dataset, is_stock_loader
 
 Mode: TypeAlias = Literal["round_robin", "first_free", "broadcast", "split"]
 AfterError: TypeAlias = Literal["stop", "continue"]
@@ -98,7 +99,7 @@ class Options(StreamOptions):
             )
         if is_stock_loader(source) and is_async_dataset(source.dataset):
             raise TypeError(f"the loader's dataset returns coroutines, {AWAIT_REMEDY}")
-        if self.depth and is_from_accelerate(source):
+        if self.depth and accelerate.is_prepared(source):
             warnings.warn(
                 "a loader prepared by Accelerate flags its last batch as it is read, so a stream "
                 "reads it as with depth=0; to read ahead, use aprefetch.adopt(loader) instead",

@@ -102,7 +102,7 @@ class Producer:
         is_ours = type(options.transform) is Normalize
         self.transform_trust = Trust("the transform", forced=forced or is_ours)
         to_gpu = options.pin and all(lane.mover.device.type == "cuda" for lane in audience.lanes)
-        self.reader = source.reader(Reading(self, jobs, to_gpu))
+        self.reader = source.reader(Reading(self, jobs, to_gpu, (trust, self.transform_trust)))
         snapshot = not source.fresh if options.snapshot is None else options.snapshot
         self.router = ROUTERS[options.mode](len(audience.lanes), options, snapshot, start.ahead)
         self._options = options
@@ -167,7 +167,7 @@ class Producer:
         # A dropping lane always has room, and is struck off the audience only a moment later.
         if self.router.full_lane(lanes) is not None or all(map(Lane.is_dropping, lanes)):
             return False
-        return self._may_call()
+        return self._may_call() and self.reader.may_read()
 
     def has_work(self) -> bool:
         return self.is_done() or self.blocker() is None or self.is_untidy()

@@ -10,11 +10,11 @@ from torch.utils.data import DataLoader
 
 from .. import _checks
 from .._device.resolve import DeviceLike, resolve_device
+from .._frameworks import accelerate
 from .._observe.stats import Stats, summarize
 from .._sources.adapt import adapt
-from .._sources.frameworks import refuse_if_being_rebuilt, refuse_if_unsharded
+from .._sources.sharding import refuse_if_unsharded
 from .._sources.source import Source
-from .._sources.traits import is_from_accelerate
 from .._torch_private.dynamo import untraced
 from .cursor import Cursor
 from .first_free import FirstFreeCursor
@@ -65,8 +65,9 @@ class Stream(Handle, Generic[T_co]):
 
     def __getattr__(self, name: str) -> Any:
         """Offer the source's loader attributes and `set_epoch`, where it has them."""
-        if name == "worker_init_fn":
-            refuse_if_being_rebuilt(self._would_be_lost())
+        if name == "collate_fn" and self._pipeline.options.transform and accelerate.is_rebuilding():
+            options = {"transform": self._pipeline.options.transform}
+            return accelerate.Withheld(self.source.collate_fn, options, ["transform"])
         if name in _LOADER_ATTRIBUTES:
             return getattr(self._own_pipeline(name).source.value, name)
         if name == "set_epoch" and self._own_pipeline(name).has_epochs():
@@ -83,11 +84,8 @@ class Stream(Handle, Generic[T_co]):
         self._check_sharding()
         return Steps(self, self._lifetime, self._epoch, stop)
 
-    def _would_be_lost(self) -> list[str]:
-        moves = self.device.type != "cpu" and not is_from_accelerate(self.source)
-        return ["device"] * moves + ["transform"] * (self._pipeline.options.transform is not None)
-
     def _check_sharding(self) -> None:
+        self._pipeline.source.before_pass()
         source = self.source
         if not (self._pipeline.options.sharded or self._pipeline.source.is_shared):
             source._check_sharding() if isinstance(source, Stream) else refuse_if_unsharded(source)
@@ -121,7 +119,7 @@ class _PreparedStream(_StreamWithoutState[T_co]):
         return type(self.source)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("state_dict", "load_state_dict", "set_epoch", "worker_init_fn", "_pipeline"):
+        if name in ("state_dict", "load_state_dict", "set_epoch", "collate_fn", "_pipeline"):
             return super().__getattr__(name)
         return getattr(self.source, name)
 
@@ -179,7 +177,7 @@ def stream(
     adapter = adapt(source, pack=checked.pack)
     checked.check_against(source)
     kind: type[Stream[Any]] = Stream if checked.checkpoint else _StreamWithoutState
-    if is_from_accelerate(source):
+    if accelerate.is_prepared(source):
         checked, kind = replace(checked, depth=0), Stream if checked.checkpoint else _PreparedStream
     return kind(Lifetime(Pipeline(adapter, [resolve_device(device)], checked)))
 

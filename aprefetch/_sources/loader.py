@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 
+from .._frameworks import accelerate
 from .._sync.threads import CLOSE_WAIT, Job
 from .._sync.waiting import sleep_until
 from .._torch_private.loaders import (
@@ -23,7 +24,7 @@ from . import turns
 from .reader import END, Reader
 from .restart import AFRESH, UNKNOWN, Restart
 from .source import Reading, Source
-from .traits import can_pack, has_stock_order, is_from_accelerate, is_iterable, is_stock_loader
+from .traits import can_pack, has_stock_order, is_iterable, is_stock_loader
 from .workers import Supervisor, WatchedContext, one_start_at_a_time
 
 _TAKEN_OVER = (
@@ -58,7 +59,7 @@ class LoaderSource(Source):
         return _WorkersReader(self, reading)
 
     def parts(self) -> list[Any]:
-        return [self.value] if is_from_accelerate(self.value) else super().parts()
+        return [self.value] if accelerate.is_prepared(self.value) else super().parts()
 
     def may_own_workers(self) -> bool:
         return persistent_iterator(self.value) is not None or self._is_stateful()

@@ -31,6 +31,10 @@ class Reader:
     def read(self) -> Any:
         return next(self.iterator, END)
 
+    def may_read(self) -> bool:
+        """Tell whether a read could begin. Whoever changes that wakes the producer."""
+        return True
+
     def survives(self, error: Exception) -> bool | None:
         """Tell whether reading goes on after this error; None leaves it to `after_error`."""
         return False if isgenerator(self.iterator) or isasyncgen(self.iterator) else None

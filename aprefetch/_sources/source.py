@@ -6,6 +6,7 @@ import inspect
 from collections.abc import AsyncIterator, Iterator, Sized
 from typing import Any, NamedTuple
 
+from .._sync.overlap import Trust
 from .._sync.threads import Jobs
 from .reader import AsyncReader, Reader
 from .restart import GOES_ON, restart_of
@@ -19,6 +20,7 @@ class Reading(NamedTuple):
     owner: Owner
     jobs: Jobs
     to_gpu: bool  # only CUDA movers that pin get the batches
+    trusts: tuple[Trust, Trust]  # in the source and the transform
 
 
 class Source:
@@ -39,6 +41,9 @@ class Source:
         self.restart = restart_of(value)
         self.is_harmless = is_collection(value)  # it runs none of the user's code in this process
         self.is_one_shot = isinstance(value, AsyncIterator if self.is_async else Iterator)
+
+    def before_pass(self) -> None:
+        """Called by the consumer, as it asks for an iterator."""
 
     def reader(self, reading: Reading) -> Reader:
         return (AsyncReader if self.is_async else Reader)(reading.owner)

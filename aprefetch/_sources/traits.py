@@ -47,10 +47,6 @@ def has_stock_order(sampler: Any) -> bool:
     return all(type(each) in _SAMPLERS or is_collection(each) for each in samplers_under(sampler))
 
 
-def is_from_accelerate(value: Any) -> bool:
-    return type(value).__module__.startswith("accelerate.")
-
-
 def is_stock_loader(value: Any) -> bool:
     """Tell whether a value is a DataLoader that is iterated by PyTorch's or torchdata's code."""
     stock = ("torch.", "torchdata.")

@@ -31,3 +31,12 @@ def loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
     import uvloop
 
     return uvloop.new_event_loop
+
+
+def run_now(function: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+    """Call code that is written once for threads and tasks, where it never suspends."""
+    try:
+        function(*args).send(None)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    raise AssertionError("it has awaited something that suspends")

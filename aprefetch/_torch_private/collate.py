@@ -1,6 +1,7 @@
 """The rules of `default_collate`, and a loader's pinning."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,20 +18,21 @@ _STOCK_RULES: dict[type, Any] = {
 
 @contextlib.contextmanager
 def stacking_with(stack: Callable[[Any], torch.Tensor | None]) -> Iterator[None]:
-    """Let `stack` try first whenever `default_collate` meets tensors. It is process-wide."""
+    """Let `stack` try first whenever `default_collate` meets tensors on this thread."""
     if not has_stock_collate_rule(torch.Tensor):
         yield
         return
 
     def rule(tensors: Any, **options: Any) -> Any:
-        stacked = stack(tensors)
+        stacked = stack(tensors) if threading.get_ident() == thread else None
         return _STOCK_RULES[torch.Tensor](tensors, **options) if stacked is None else stacked
 
-    _RULES[torch.Tensor] = rule
+    _RULES[torch.Tensor], thread = rule, threading.get_ident()
     try:
         yield
     finally:
-        _RULES[torch.Tensor] = _STOCK_RULES[torch.Tensor]
+        if _RULES.get(torch.Tensor) is rule:
+            _RULES[torch.Tensor] = _STOCK_RULES[torch.Tensor]
 
 
 def has_stock_collate_rule(kind: type) -> bool:

@@ -174,3 +174,28 @@ class WorkerPool:
                 process.join()
         if pending_iterator(loader) is self.iterator:
             forget_iterator(loader)
+
+
+def index_sampler_of(loader: Any) -> tuple[Any, bool]:
+    """Return what yields each batch's indices, and whether those are lists. Subclasses choose."""
+    return loader._index_sampler, loader._auto_collation
+
+
+def reported_length(loader: Any) -> int | None:
+    """Return the length of an iterable dataset, if `len(loader)` has asked for it."""
+    length: int | None = loader._IterableDataset_len_called
+    return length
+
+
+def set_worker_signal_handlers() -> None:
+    signal_handling._set_worker_signal_handlers()  # type: ignore[attr-defined]
+
+
+def forget_worker_info() -> None:
+    worker._worker_info = None
+
+
+def pytorchs_iterator(loader: Any, running: Any) -> Any:
+    """Do `iter()` on a stock loader, whose persistent workers belong to `running`, if any run."""
+    loader._iterator = running
+    return iter(loader)

@@ -2,29 +2,37 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from .._batch.tensors import is_plain
 from .._torch_private.collate import stacking_with
-from .sender import INLINE_WITHOUT_SLOTS, Sender
+from .sender import INLINE_WITHOUT_SLOTS
 
 
-def collate_into(sender: Sender, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
-    with stacking_with(partial(stack_into, sender)):
+class Space(Protocol):
+    """Memory for batches that are to be sent."""
+
+    has_slots: bool
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
+
+
+def collate_into(space: Space, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+    with stacking_with(partial(stack_into, space)):
         return collate_fn(samples)
 
 
-def stack_into(sender: Sender, tensors: Sequence[Tensor]) -> Tensor | None:
+def stack_into(space: Space, tensors: Sequence[Tensor]) -> Tensor | None:
     """Return None where PyTorch's own rule is to decide, as it does all errors."""
     first = tensors[0]
     if not (is_plain(first) and first.is_cpu):
         return None
-    if not sender.has_slots and first.nbytes * len(tensors) > INLINE_WITHOUT_SLOTS:
+    if not space.has_slots and first.nbytes * len(tensors) > INLINE_WITHOUT_SLOTS:
         return None
-    out = sender.empty((len(tensors), *first.shape), first.dtype)
+    out = space.empty((len(tensors), *first.shape), first.dtype)
     try:
         return torch.stack(tensors, out=out)  # type: ignore[arg-type]
     except (RuntimeError, TypeError):

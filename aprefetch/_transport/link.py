@@ -17,6 +17,7 @@ from weakref import WeakSet
 from .._sync import process
 
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # holds no descriptor
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # a program may have made that signal fatal
 _LENGTH = struct.Struct("!Q")
 _CHUNK = 2**18
 _private: WeakSet[socket.socket] = WeakSet()
@@ -46,6 +47,8 @@ class Link:
 
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(False)
+        if end.family in (socket.AF_INET, socket.AF_INET6):  # as a pair is on Windows
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = keep_from_forks(end)
         self.outbox: deque[memoryview] = deque()
         self._inbox = bytearray()
@@ -58,7 +61,7 @@ class Link:
     def flush(self) -> None:
         try:
             while self.outbox:
-                sent = self.socket.send(self.outbox[0])
+                sent = self.socket.send(self.outbox[0], NO_SIGPIPE)
                 if sent < len(self.outbox[0]):
                     self.outbox[0] = self.outbox[0][sent:]
                 else:

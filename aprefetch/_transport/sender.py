@@ -65,7 +65,7 @@ class Sender:
         try:
             return self.pool.take(nbytes)
         except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.EPERM):
                 return None  # it goes inside the message
             raise RuntimeError(
                 f"no shared memory for a tensor of {nbytes / 2**20:.1f} MiB ({error.strerror}); "

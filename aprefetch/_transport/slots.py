@@ -24,6 +24,7 @@ from .._batch.tensors import tensor_over
 
 FREE, SENT, RETIRED = range(3)  # the header's first byte; a retired slot is never used again
 _STATE, _MAPPED, _PINNED = range(3)  # the header's bytes
+_PR_GET_DUMPABLE = 3
 _HEADER = mmap.PAGESIZE
 _holding_descriptors: WeakSet["Slot"] = WeakSet()
 _libc: Any = None
@@ -39,13 +40,12 @@ def can_map() -> bool:
     return _libc is not None
 
 
-@functools.cache  # by `pid`: once per process
 def can_share(pid: int) -> bool:
     """Tell whether this process can make nameless files that another can open through /proc."""
     try:
         os.close(_checked(_libc.memfd_create(b"aprefetch", 1)))
         is_ours = os.readlink("/proc/self") == str(pid)
-        return is_ours and os.stat("/proc/self/fd").st_uid == os.geteuid()
+        return is_ours and _libc.prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1  # changing user clears it
     except (OSError, AttributeError):
         return False
 
@@ -81,6 +81,8 @@ class Slot:
         # Most of the descriptors must stay free for the dataset.
         if 4 * len(_holding_descriptors) >= os.sysconf("SC_OPEN_MAX"):
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        if not can_share(os.getpid()):  # any longer
+            raise OSError(errno.EPERM, os.strerror(errno.EPERM))
         descriptor = _checked(_libc.memfd_create(b"aprefetch", 1))  # closed on exec
         try:
             os.posix_fallocate(descriptor, 0, _HEADER + size)  # or a shortage is a later SIGBUS
@@ -95,7 +97,9 @@ class Slot:
     @classmethod
     def open(cls, pid: int, descriptor: int, inode: int, size: int) -> "Slot":
         """Map another process's slot."""
-        gone = ConnectionError(f"process {pid} ended before its batch was received")
+        gone = ConnectionError(
+            f"process {pid} ended, or changed its user, before its batch was received"
+        )
         try:
             own = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR)
         except (FileNotFoundError, ProcessLookupError, PermissionError) as error:

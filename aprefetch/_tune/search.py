@@ -13,11 +13,12 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from .. import _checks
+from .._frameworks import accelerate
+from .._loader.epochs.rngs import globals_restored
 from .._loader.loader import DataLoader as OurLoader
-from .._loader.rngs import globals_restored
-from .._loader.settings import Settings
+from .._loader.loader import core_of
 from .._observe.machine import free_memory, usable_cores
-from .._sources.traits import is_from_accelerate, is_iterable
+from .._sources.traits import is_iterable
 from .result import Tuning
 from .settings import Candidate
 from .trial import Measurement, Trial
@@ -38,7 +39,7 @@ def tune(
     """
     if not isinstance(loader, DataLoader):
         raise TypeError(f"loader must be a DataLoader, not a {type(loader).__name__}")
-    if is_from_accelerate(loader):
+    if accelerate.is_prepared(loader):
         raise TypeError("loader has been prepared by Accelerate; tune it before preparing it")
     _checks.sync_function("step", step)
     search = _Search(loader, step, _checks.seconds("budget", budget, zero_ok=False))
@@ -142,8 +143,8 @@ class _Search:
         loader = self._loader
         if not isinstance(loader, OurLoader):
             return []
-        least = Settings.of(loader).recipe.concurrency
-        if loader.seed is not None and not least:
+        least = core_of(loader).settings(loader).recipe.concurrency
+        if core_of(loader).extras.seed is not None and not least:
             self._notes.append("concurrency stays off: with it, seed fixes only the shuffle.")
             return []
         if not least:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert
 
+from .._loader.epochs.rngs import GENERATORS
 from .._loader.loader import DataLoader as OurLoader
-from .._loader.rngs import GENERATORS
+from .._loader.loader import core_of, set_extras
 from .._torch_private.loaders import forget_iterator
 
 
@@ -29,7 +30,7 @@ class Candidate(NamedTuple):
             loader.prefetch_factor or 2,
             loader.persistent_workers,
             loader.pin_memory,
-            (loader.concurrency or 0) if isinstance(loader, OurLoader) else 0,
+            (core_of(loader).extras.concurrency or 0) if isinstance(loader, OurLoader) else 0,
         )
 
     def with_workers(self, count: int) -> "Candidate":
@@ -57,6 +58,9 @@ def with_keywords(loader: DataLoader[Any], keywords: dict[str, Any]) -> DataLoad
     """Copy a loader. Its class's constructor is not called, since a subclass's may differ."""
     changed = copy.copy(loader)
     forget_iterator(changed)
+    keywords = dict(keywords)
+    if isinstance(changed, OurLoader):
+        set_extras(changed, concurrency=keywords.pop("concurrency"))
     vars(changed).update(keywords)
     if not changed.num_workers:
         changed.timeout = 0

@@ -10,24 +10,16 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
-from .._device.modes import Modes
-from .._device.mover import Mover
-from .._device.resolve import CPU
-from .._sources.reader import Interrupted
-from .._sync.overlap import HELD, UNTRIED, Trust, watch_this_thread
-from .._sync.threads import Jobs, join
-from .._sync.waiting import Condition, sleep_until
+from ..._device.modes import Modes
+from ..._device.mover import Mover
+from ..._device.resolve import CPU
+from ..._sources.reader import Interrupted
+from ..._sync.overlap import HELD, UNTRIED, Trust, watch_this_thread
+from ..._sync.threads import Jobs, join
+from ..._sync.waiting import Condition, sleep_until
 from .gate import Gate
 
 _ALONE = 2.0  # seconds
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0  # seconds
-
-
-def pauses(retries: int) -> Iterator[float | None]:
-    """Yield, for each attempt, the pause that follows its failure; None for the last."""
-    for attempt in range(retries):
-        yield min(_FIRST_PAUSE * 2 ** min(attempt, 20), _LONGEST_PAUSE)
-    yield None
 
 
 class CalledOff(Exception):
@@ -37,7 +29,7 @@ class CalledOff(Exception):
 class Read:
     """One call to the dataset, and how it went."""
 
-    __slots__ = ("call", "index", "started", "done", "value", "error", "retried")
+    __slots__ = ("call", "index", "started", "done", "value", "error")
 
     def __init__(self, call: Callable[[Any], Any], index: Any) -> None:
         self.call, self.index = call, index
@@ -45,7 +37,6 @@ class Read:
         self.done = False
         self.value: Any = None
         self.error: BaseException | None = None
-        self.retried: str | None = None  # the last error that another attempt followed
 
 
 class Reads:
@@ -127,9 +118,13 @@ class Reads:
             raise Interrupted
         return read.done
 
-    def call_off(self, reads: list[Read]) -> None:
-        """Give up on some reads. Those that have not begun never will."""
-        for read in reads:
+    def pause(self, seconds: float) -> bool:
+        """Sleep between two attempts. Return whether the reads have been stopped."""
+        return sleep_until(self._stopping, lambda: self._stopped, perf_counter() + seconds)
+
+    def call_off(self) -> None:
+        """Give up on the reads under way. Those that have not begun never will."""
+        for read in self._under_way.copy():
             read.error = read.error or CalledOff()
             self._finish(read)
 
@@ -160,21 +155,10 @@ class Reads:
         with self._set_up_thread():
             while (read := self._queue.get()) is not None and not self._stopped:
                 if not read.done:
-                    self._attempt(read)
+                    try:
+                        read.value = read.call(read.index)
+                    except BaseException as error:
+                        read.error = error
                     self._finish(read)
                 del read  # which holds its sample
         self._queue.put(None)  # for the next thread
-
-    def _attempt(self, read: Read) -> None:
-        for pause in pauses(self._retries):
-            try:
-                read.value = read.call(read.index)
-            except BaseException as error:
-                if pause is None or not isinstance(error, Exception):
-                    read.error = error
-                    return
-                read.retried = repr(error)
-                if sleep_until(self._stopping, lambda: self._stopped, perf_counter() + pause):
-                    return
-            else:
-                return

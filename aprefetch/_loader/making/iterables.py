@@ -3,20 +3,20 @@
 import contextlib
 import copy
 import inspect
+import pickle
 import time
 from collections import deque
 from typing import Any
 
-from .._sources.frameworks import forget_loaded_state
-from .._sources.reader import END, Interrupted
-from .._sync import stopping
-from .._sync.overlap import Trust
-from .._transport.collate import collate_into
-from .._transport.sender import Sender
+from ..._frameworks.huggingface import forget_loaded_state
+from ..._sources.reader import END, Interrupted
+from ..._sync import stopping
+from ..._sync.overlap import Trust
+from ..._transport.collate import Space, collate_into
+from ..settings import Recipe
 from .async_reads import AsyncReads
 from .reads import Read, Reads
-from .settings import Recipe
-from .work import Outcome, Progress
+from .work import NEXT, Maker, Outcome, Progress
 
 _AHEAD = 2  # batches that an async dataset is read ahead by
 
@@ -31,10 +31,10 @@ class IterableFetcher:
     reads: Reads | None = None
 
     def __init__(
-        self, recipe: Recipe, sender: Sender | None, start: Progress, trust: Trust | None
+        self, recipe: Recipe, space: Space | None, start: Progress, trust: Trust | None
     ) -> None:
         self._trust = trust
-        self._recipe, self._sender = recipe, sender
+        self._recipe, self._space = recipe, space
         self._size = (recipe.batch_size or 1) if recipe.batched else 1
         self._batches, self._ended = start.batches, start.ended
         self._state = start.state
@@ -77,9 +77,9 @@ class IterableFetcher:
             del outcome  # or it would make a cycle with the traceback of its error
 
     def _collate(self, samples: Any) -> Any:
-        if self._sender is None:
+        if self._space is None:
             return self._recipe.collate_fn(samples)
-        return collate_into(self._sender, self._recipe.collate_fn, samples)
+        return collate_into(self._space, self._recipe.collate_fn, samples)
 
     def _open(self) -> None:
         self._begin(iter)
@@ -121,7 +121,9 @@ class IterableFetcher:
         """A dataset that cannot give its state is replayed, with a warning, if it is resumed."""
         if self._holders:
             with contextlib.suppress(Exception):
-                return copy.deepcopy({k: v.state_dict() for k, v in self._holders.items()})
+                return pickle.loads(
+                    pickle.dumps({k: v.state_dict() for k, v in self._holders.items()})
+                )
         return None
 
 
@@ -187,9 +189,43 @@ class AsyncIterableFetcher(IterableFetcher):
             await self._iterator.aclose()
 
 
-def open_iterable(
-    recipe: Recipe, sender: Sender | None, start: Progress, trust: Trust | None = None
-) -> IterableFetcher:
-    return (AsyncIterableFetcher if recipe.is_async else IterableFetcher)(
-        recipe, sender, start, trust
-    )
+class IterableMaker(Maker):
+    """Reads this process's copy of the dataset, pass after pass."""
+
+    def __init__(self, recipe: Recipe, space: Space | None, trust: Trust | None) -> None:
+        self._recipe, self._space, self._trust = recipe, space, trust
+        self._fetcher: IterableFetcher | None = None
+        self._failure: Exception | None = None  # of opening, which the first batch reports
+        self._is_interrupted = False
+        self.reads_ahead = recipe.is_async
+
+    def make(self, order: Any) -> Outcome:
+        if self._is_interrupted:
+            raise Interrupted
+        if order != NEXT:
+            return self._open(order)
+        if self._fetcher is not None:
+            return self._fetcher.fetch()
+        failure, self._failure = self._failure, None
+        return Outcome(error=failure, exhausted=failure is None)
+
+    def interrupt(self) -> None:
+        self._is_interrupted = True
+        if (fetcher := self._fetcher) is not None and fetcher.reads is not None:
+            fetcher.reads.stop()
+
+    def close(self) -> None:
+        fetcher, self._fetcher, self._failure = self._fetcher, None, None
+        if fetcher is not None:
+            fetcher.close()
+
+    def _open(self, start: Progress) -> Outcome:
+        self.close()
+        kind = AsyncIterableFetcher if self._recipe.is_async else IterableFetcher
+        try:
+            self._fetcher = kind(self._recipe, self._space, start, self._trust)
+        except Exception as error:
+            if self._trust is not None:  # with no workers, PyTorch's `iter()` raises it
+                raise
+            self._failure = error
+        return Outcome()

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from .._sync import overlap
-from .._sync.overlap import FREE, Guard, Pause, Trust
-from .._sync.waiting import Condition
+from ..._sync import overlap
+from ..._sync.overlap import FREE, Guard, Pause, Trust
+from ..._sync.waiting import Condition
 
 
 class Gate:

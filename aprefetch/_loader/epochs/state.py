@@ -1,38 +1,17 @@
-"""Where a loader stands, and its saved form. Every released version of that must keep loading."""
+"""The saved form of a loader's position. Every released version of that must keep loading."""
 
 import copy
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from ..making.work import Progress
+from ..settings import Settings, length_of
 from . import rngs
-from .settings import Settings, length_of
-from .work import Progress
+from .position import Position
 
-FORMAT, VERSION = "aprefetch.DataLoader", 1
-
-
-class Position(NamedTuple):
-    """Enough to make an epoch's order again, and how much of it has been delivered."""
-
-    epoch: int = 0
-    batch: int = 0  # this many from the start have been delivered
-    ahead: tuple[int, ...] = ()  # and these later ones, with `in_order=False`
-    finished: bool = False  # that is all of them
-    digest: int = 0  # of the first `batch`, on `rank`
-    rank: int = 0
-    sampler_epoch: int | None = None
-    epoch_was_set: bool = False
-    base_seed: int | None = None
-    generators: Any = ()  # the states of the loader's and the samplers' own, before the epoch
-    draws: Any = ()  # of those and the global ones, before `iter()` and before the first index
-    global_rng: Any = None  # torch's, when the state was saved, if later epochs draw from it
-    workers: tuple[Progress, ...] = ()  # of an iterable dataset
-    turn: int = 0  # the worker whose batch is next
-
-    def has_begun(self) -> bool:
-        return bool(self.batch or self.ahead or self.finished or len(self.draws) == 2)
+FORMAT, VERSION = "aprefetch.DataLoader", 2
 
 
 _TYPES: dict[str, Any] = {
@@ -51,6 +30,9 @@ _TYPES: dict[str, Any] = {
     "workers": list,
     "turn": int,
     "loader": dict,
+    "key": list,
+    "latest_key": list,
+    "is_told": bool,
 }
 
 
@@ -76,6 +58,8 @@ def encode(position: Position, settings: Settings) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, **position._asdict()} | {
         "epoch": position.epoch + position.finished,  # the one at which a user's loop goes on
         "ahead": list(position.ahead),
+        "key": list(position.key),
+        "latest_key": list(position.latest_key),
         "generators": rngs.plain(list(position.generators)),
         "draws": rngs.plain(list(position.draws)),
         "global_rng": rngs.plain(position.global_rng),
@@ -92,11 +76,12 @@ def decode(state: Any, settings: Settings) -> Position:
             f"the state has the keys {list(state)}; it must come from the state_dict() of an "
             "aprefetch.DataLoader, not of a stream or another loader"
         )
-    if type(version := state.get("version")) is not int or version != VERSION:
+    if type(version := state.get("version")) is not int or version not in (1, 2):
         raise ValueError(
             f"the state has version {version!r}, and this aprefetch reads version {VERSION}; a "
             "newer release may have saved it"
         )
+    state = {"key": [], "latest_key": [], "is_told": False} | dict(state)
     for key in state.keys() - _TYPES.keys() - {"format", "version"}:
         raise ValueError(f"the state has the unknown key {key!r}")
     for key, kind in _TYPES.items():
@@ -111,7 +96,12 @@ def decode(state: Any, settings: Settings) -> Position:
         workers = tuple(Progress(**progress) for progress in fields["workers"])
     except TypeError:
         raise ValueError("the state's 'workers' is damaged") from None
-    position = Position(epoch, **fields)._replace(ahead=tuple(fields["ahead"]), workers=workers)
+    position = Position(epoch, **fields)._replace(
+        ahead=tuple(fields["ahead"]),
+        workers=workers,
+        key=tuple(fields["key"]),
+        latest_key=tuple(fields["latest_key"]),
+    )
     _check_fit(position, state["loader"], settings)
     return position
 

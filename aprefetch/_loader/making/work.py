@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+NEXT = "next"  # asks an iterable dataset for a batch
+
 
 class Work(NamedTuple):
     """One batch of a map-style dataset."""
@@ -16,10 +18,9 @@ class Work(NamedTuple):
     position: int  # how many samples of the epoch come before
     digest: int  # of the epoch's order, up to and including this batch
     key: int | None = None  # with `position`, seeds each sample
-    spares: tuple[Any, ...] = ()  # neighbours in the order, to replace bad samples with
-    careful: bool = False  # say which sample is being read, since one may kill the worker
+    careful: bool = False  # read one sample at a time, since one may kill the worker
     one_by_one: bool = False  # even through `__getitems__`, whose result may then differ
-    lethal: tuple[tuple[int, str], ...] = ()  # known killers, by offset in indices + spares
+    lethal: tuple[tuple[int, str], ...] = ()  # known killers, by offset
 
 
 class Progress(NamedTuple):
@@ -41,6 +42,7 @@ class Outcome:
     retried: list[tuple[Any, str]] = field(default_factory=list)
     progress: Progress | None = None
     exhausted: bool = False  # the iterable had no more, so there is no batch
+    is_hollow: bool = False  # every sample was bad, so there is no batch
     cpu: float = 0.0  # seconds that making it took
     wall: float = 0.0
 
@@ -49,6 +51,22 @@ class Outcome:
 
 
 _fields_of = attrgetter(*Outcome.__slots__)
+
+
+class Task:
+    """One batch that has been asked for. It stays in the trainer's process."""
+
+    def __init__(self, order: Any, worker: int = 0) -> None:
+        self.order = order
+        self.worker = worker
+        self.outcome: Outcome | None = None
+        self.deaths = 0  # of workers that were making it
+        self.to_gpu = self.was_submitted = False
+        self.is_remade = False  # it stands in for a batch with no good sample
+        self.pinning: Any = None
+
+    def fail(self, error: BaseException) -> None:
+        self.outcome = Outcome(error=error)
 
 
 class _Verbatim(str):
@@ -86,3 +104,27 @@ def _pickles(kind: type) -> bool:
         return issubclass(kind, BaseException) and bool(pickle.dumps(kind))
     except (pickle.PicklingError, AttributeError):
         return False
+
+
+class Maker:
+    """Makes batches in one process: in a worker, or in the trainer's.
+
+    An order is `Work`, or for an iterable dataset `NEXT`, or a `Progress` to open it at.
+    """
+
+    reads_ahead = False  # in the background, once it has been told of an order
+
+    def prepare(self, order: Any) -> None:
+        """Learn of a later order. This may run on another thread than `make`."""
+
+    def make(self, order: Any) -> Outcome:
+        raise NotImplementedError
+
+    def call_off(self) -> None:
+        """Give up what has been prepared."""
+
+    def interrupt(self) -> None:
+        """Make `make` raise `Interrupted`, where it can. Any thread may call this."""
+
+    def close(self) -> None:
+        pass

@@ -8,13 +8,14 @@ from typing import Any
 
 import anyio
 
-from .._errors import deliverable
-from .._sources.traits import inner_datasets
-from .._sync import process
-from .._sync.loop import PrivateLoop
-from .._sync.overlap import Trust
-from .._sync.waiting import call_on_loop
-from .reads import Read, Reads, pauses
+from ..._errors import deliverable
+from ..._sources.traits import inner_datasets
+from ..._sync import process
+from ..._sync.loop import PrivateLoop
+from ..._sync.overlap import Trust
+from ..._sync.waiting import call_on_loop
+from .reads import Read, Reads
+from .retries import pauses
 
 _entered: dict[int, "AsyncReads"] = {}  # by the dataset's id
 process.child_resets.append(_entered.clear)
@@ -53,8 +54,8 @@ class AsyncReads(Reads):
             self._begin(read)
         call_on_loop(self._private.loop, self._enqueue, reads)
 
-    def call_off(self, reads: list[Read]) -> None:
-        super().call_off(reads)
+    def call_off(self) -> None:
+        super().call_off()
         call_on_loop(self._private.loop, self._cancel_reads)
 
     def is_stopped(self) -> bool:
@@ -188,15 +189,7 @@ class AsyncReads(Reads):
 
     async def _attempt_async(self, read: Read) -> None:
         try:
-            for pause in pauses(self._retries):
-                try:
-                    value = read.call(read.index)
-                    read.value = await value if inspect.isawaitable(value) else value
-                    return
-                except Exception as error:
-                    if pause is None:
-                        raise
-                    read.retried = repr(error)
-                await asyncio.sleep(pause)
+            value = read.call(read.index)
+            read.value = await value if inspect.isawaitable(value) else value
         except BaseException as error:
             read.error = read.error or deliverable(error, "the dataset")

@@ -7,30 +7,28 @@ from typing import Any
 
 import torch
 
-from .._sync.overlap import Trust
+from ..settings import EpochNote, Settings
 from . import rngs
-from .settings import Settings
-from .state import Position, own_generators
-from .trail import Trail
+from .ledger import Ledger
+from .plan import Past, Plan, plan
+from .position import Position
+from .state import own_generators
 
 
 class History:
-    """The last pass's trail, a loaded position, and the epoch that the user has set."""
+    """The last pass's ledger, a loaded position, and the epoch that the user has set.
 
-    def __init__(self) -> None:
-        self.trail: Trail | None = None
-        self.resume: Position | None = None  # loaded, and not yet taken up by a pass
-        self.asked_for: int | None = None  # by `set_epoch`, since the last pass began
-        self.epoch_was_set = False
-        self.lasting_seed: int | None = None  # of the persistent workers, which draw no other
-        self.global_rng: Any = None  # stands in for torch's, after a load that did not restore it
-        self.bad_samples: list[tuple[Any, BaseException]] = []  # of the last pass
-        self.trust: Trust | None = None  # of its concurrent reads in this process
-        self.cpu = self.wall = 0.0  # spent making its batches
+    Only its own methods change it. Pickled loaders hold one.
+    """
 
-    def held_back(self) -> list[str]:
-        reason = self.trust and self.trust.explain()
-        return [reason] if reason else []
+    resume: Position | None = None  # loaded, and not yet taken up by a pass
+    asked_for: int | None = None  # by `set_epoch`, since the last pass began
+    epoch_was_set = False
+    lasting_seed: int | None = None  # of a loaded state's persistent workers, until they start
+    global_rng: Any = None  # stands in for torch's, after a load that did not restore it
+    _ledger: Ledger | None = None
+    _workers_seed: int | None = None  # of the persistent workers that run
+    _is_told = False
 
     def set_epoch(self, epoch: int) -> None:
         resume, self.asked_for, self.epoch_was_set = self.resume, epoch, True
@@ -42,15 +40,22 @@ class History:
                 stacklevel=3,
             )
 
+    def expect_epochs(self) -> None:
+        """A framework will set them."""
+        self._is_told = True
+
+    def forget_loaded(self) -> None:
+        self.resume = None
+
     def load(self, position: Position, settings: Settings) -> None:
         rngs.restore(own_generators(settings), position.generators)
         if position.rank != settings.rank():  # whose workers must not share that rank's seeds
             seed = position.base_seed and rngs.mix(position.base_seed, settings.rank()) >> 1
             position = position._replace(base_seed=seed, global_rng=None)
-        self.resume, self.trail, self.asked_for = position, None, None
+        self.resume, self._ledger, self.asked_for = position, None, None
         self.global_rng = position.global_rng
         self.epoch_was_set = position.epoch_was_set
-        self.lasting_seed = position.base_seed if settings.persistent else None
+        self.lasting_seed = self._workers_seed = position.base_seed if settings.persistent else None
 
     def finish_epoch(self) -> None:
         """Count the loaded epoch as over, though it may have been left early."""
@@ -59,18 +64,31 @@ class History:
             if self.asked_for == resume.epoch:
                 self.asked_for = None
 
-    def next_epoch(self, settings: Settings) -> int:
-        """Follow `set_epoch`, on the loader or else on its sampler, and otherwise count passes."""
-        if self.asked_for is not None:
-            return self.asked_for
-        if (last := self.resume) is not None:
-            following = last.epoch + last.finished
-        elif (trail := self.trail) is not None:
-            last, following = trail.origin, trail.origin.epoch + trail.was_read()
-        else:
-            last, following = Position(sampler_epoch=0), 0
-        current = settings.sampler_epoch()
-        return following if current is None or current == last.sampler_epoch else current
+    def plan(self, settings: Settings) -> Plan:
+        ledger = self._ledger
+        notes = (each for each in settings.epoch_holders() if type(each) is EpochNote)
+        is_told = self._is_told or self.epoch_was_set or any(note.was_called for note in notes)
+        last, was_read = (ledger.position(), ledger.was_read()) if ledger else (None, False)
+        past = Past(self.resume, last, was_read, self.asked_for, is_told)
+        return plan(past, settings.sampler_epoch())
+
+    def last_position(self) -> Position | None:
+        return None if self._ledger is None else self._ledger.position()
+
+    def begin(self, ledger: Ledger, workers_seed: int | None) -> None:
+        self._ledger, self.resume, self.asked_for = ledger, None, None
+        if workers_seed is not None:
+            self.lasting_seed, self._workers_seed = None, workers_seed
+
+    def for_copy(self, settings: Settings) -> "History":
+        """Return what a copy of the loader starts with. A pass that is under way counts as over."""
+        copy = History()
+        if self._ledger or self.resume or self.asked_for is not None:
+            copy.resume = self.position(settings)
+            copy.global_rng, copy.epoch_was_set = self.global_rng, self.epoch_was_set
+            if self.resume is None:
+                copy.finish_epoch()
+        return copy
 
     @contextlib.contextmanager
     def drawing(self) -> Iterator[None]:
@@ -84,10 +102,7 @@ class History:
             (self.global_rng,) = rngs.states_of([torch.default_generator])
 
     def notice_restored_rng(self) -> None:
-        if (
-            self.resume is not None
-            and rngs.plain(self.global_rng) == torch.get_rng_state().tolist()
-        ):
+        if self.resume and rngs.plain(self.global_rng) == torch.get_rng_state().tolist():
             self.global_rng = None
 
     def position(self, settings: Settings) -> Position:
@@ -98,27 +113,29 @@ class History:
         return position._replace(global_rng=torch.get_rng_state().numpy() if rng is None else rng)
 
     def _position(self, settings: Settings) -> Position:
-        trail, resume = self.trail, self.resume
+        ledger, resume = self._ledger, self.resume
         if resume is not None and self.asked_for in (None, resume.epoch):
             return resume
         if resume is not None and resume.has_begun():
             return resume._replace(finished=True)  # its generators have yet to be advanced
-        if trail is not None and self.asked_for is None:
-            position = trail.position()
-            same = (position.sampler_epoch, trail.sampler_epoch)
-            moved_on = settings.sampler_epoch() not in same and trail.was_read()
-            if not (moved_on or trail.is_over()):
+        if ledger is not None and self.asked_for is None:
+            position = ledger.position()
+            same = (position.sampler_epoch, ledger.sampler_epoch)
+            moved_on = settings.sampler_epoch() not in same and ledger.was_read()
+            if not (moved_on or ledger.is_over()):
                 if position.has_begun() or settings.seed is not None:
                     return position._replace(draws=list(position.draws))
-                return self.origin(settings, position.epoch, position.base_seed)
+                return self.origin(settings, self.plan(settings), position.base_seed)
             if settings.recipe.iterable:  # the dataset's own state may matter to the next epoch
                 return position._replace(finished=True)
-        return self.origin(settings, self.next_epoch(settings), self.lasting_seed)
+        return self.origin(settings, self.plan(settings), self._workers_seed)
 
-    def origin(self, settings: Settings, epoch: int, base_seed: int | None) -> Position:
+    def origin(self, settings: Settings, planned: Plan, base_seed: int | None) -> Position:
         """Return the position at the start of an epoch, as things stand."""
         return Position(
-            epoch,
+            planned.epoch,
+            key=planned.key,
+            is_told=planned.is_told,
             rank=settings.rank(),
             sampler_epoch=settings.sampler_epoch(),
             epoch_was_set=self.epoch_was_set,

@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._sync.overlap import announce
+
+SEEDS = "seeds the global generators"
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -74,6 +77,29 @@ def globals_restored() -> Iterator[None]:
         yield
     finally:
         restore(global_generators(), saved)
+
+
+class Apart:
+    """Global generators of some code's own: they are swapped in for each `with`, and out again."""
+
+    def __init__(self, states: list[Any] | None = None) -> None:
+        self.states = states  # with None, the code starts from the trainer's
+        self._trainers: list[Any] | None = None
+
+    def __enter__(self) -> bool:
+        """Return False if the user wants this thread beside the step, so nothing can be swapped."""
+        if not announce(SEEDS):
+            return False
+        self._trainers = states_of(global_generators())
+        if self.states is not None:
+            restore(global_generators(), self.states)
+        return True
+
+    def __exit__(self, *_: object) -> None:
+        trainers, self._trainers = self._trainers, None
+        if trainers is not None:
+            self.states = states_of(global_generators())
+            restore(global_generators(), trainers)
 
 
 def mix(*parts: object) -> int:

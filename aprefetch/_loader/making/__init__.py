@@ -1,0 +1,1 @@
+"""From indices to a batch, wherever that runs."""

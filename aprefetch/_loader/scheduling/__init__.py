@@ -1,0 +1,1 @@
+"""Who makes which batch, and when."""

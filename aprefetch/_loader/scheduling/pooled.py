@@ -1,0 +1,206 @@
+"""Passes over our workers, in PyTorch's order of who makes which batch."""
+
+import contextlib
+import math
+import warnings
+from collections import deque
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from ..._device.mover import Mover
+from ..._device.resolve import CPU
+from ..._sources.reader import Interrupted
+from ..._sources.workers import PERSISTENT_GRACE
+from ..._sync.executor import Executor
+from ..._sync.threads import Jobs
+from ..._torch_private.collate import pin_batch
+from ..making.work import NEXT, Progress, Task, Work
+from ..settings import Settings
+from ..workers.crew import Crew
+from .faults import Blame
+from .supply import Supply, TimedOut, WorkersFailed
+
+_DEEPEST = 4096  # batches asked of one worker's iterable
+
+
+class Pooled(Supply):
+    """Keeps tasks with the workers, and gives them back in order."""
+
+    def __init__(self, settings: Settings, crew: Crew, to_gpu: bool, pin: bool) -> None:
+        super().__init__()
+        assert crew.pool is not None
+        self._settings, self._crew, self._pool, self._to_gpu = settings, crew, crew.pool, to_gpu
+        self._blame = Blame(settings.recipe)
+        self._give_up_at = math.inf
+        self._is_patient = self._is_stuck = False
+        self.pins = pin
+        self._pinning = _Pinning() if pin else None
+
+    def take(self) -> Task | None:
+        self.hand_out()
+        if not self._tasks:
+            return None
+        task = self._wait()
+        self._tasks.remove(task)
+        self._blame.note_success(task.worker)
+        if self._pinning is not None:
+            self._pinning.finish(task)
+        return task
+
+    def interrupt(self, patiently: bool) -> None:
+        if self._give_up_at == math.inf:  # a reader that waits for stuck ones frees us of them
+            self._is_patient = patiently and self._settings.persistent
+            self._give_up_at = perf_counter() + PERSISTENT_GRACE * self._is_patient
+        self._pool.wake()
+
+    def close(self) -> None:
+        # Batches that were asked for draw from the workers' RNGs, here as in PyTorch's.
+        if self._is_stuck:
+            self._crew.stop(0.05)
+        elif self._tasks and self._settings.recipe.concurrency and self._pool.is_whole():
+            self._pool.call_off()
+        super().close()
+
+    def _wants(self, task: Task) -> bool:
+        return task in self._tasks or task in self._crew.early
+
+    def _submit(self, task: Task) -> None:
+        task.to_gpu, task.was_submitted = self._to_gpu, True
+        if self._pool.is_whole():
+            self._pool.submit(task.worker, task)
+
+    def _ready(self) -> Task | None:
+        if self._settings.in_order or self._tasks[0].is_remade:
+            return self._tasks[0] if self._tasks[0].outcome else None
+        return next((task for task in self._tasks if task.outcome), None)
+
+    def _wait(self) -> Task:
+        timeout = self._settings.timeout or math.inf
+        if self._pinning is not None and self._pool.is_whole():
+            self._poll(0)  # so that later batches are pinned during the step
+        due = perf_counter() + timeout
+        while (task := self._ready()) is None:
+            if not self._pool.is_whole():
+                raise WorkersFailed("the DataLoader's workers were stopped; start a new pass")
+            if (left := min(due, self._give_up_at) - perf_counter()) <= 0:
+                if due < self._give_up_at:
+                    raise TimedOut(timeout)
+                self._is_stuck = self._is_patient
+                raise Interrupted
+            if self._pool.lost:
+                self._recover(next(iter(self._pool.lost)))
+            elif self._poll(left):
+                due = perf_counter() + timeout
+            self.hand_out()
+        return task
+
+    def _poll(self, timeout: float) -> bool:
+        done = self._pool.poll(timeout)
+        for task in done if self._pinning is not None else ():
+            self._pinning.start(task)  # type: ignore[union-attr]
+        return bool(done)
+
+    def _recover(self, worker: int) -> None:
+        lost = self._pool.lost[worker]
+        tasks = [task for task in lost.tasks if self._wants(task)]
+        if (failure := self._blame.judge(worker, lost, tasks)) is not None:
+            raise WorkersFailed(failure)
+        self._crew.replace(worker)
+        for task in tasks:
+            self._submit(task)
+        if not lost.by_ctrl_c:
+            message = f"{lost.how}; it was replaced, and its batches are made again"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+class PooledMap(Pooled):
+    """Gives batch `k` to worker `k % n`, as PyTorch does."""
+
+    def __init__(self, settings: Settings, crew: Crew, to_gpu: bool, pin: bool) -> None:
+        super().__init__(settings, crew, to_gpu, pin)
+        self._inherited, crew.early = crew.early, deque()
+        self._asked_early: deque[Task] = deque()
+
+    def task_for(self, work: Work) -> Task:
+        """Return the task that the last pass began for this work, or else a new one."""
+        if self._inherited:
+            early = self._inherited.popleft()
+            with contextlib.suppress(Exception):  # indices may be anything
+                if early.to_gpu == self._to_gpu and early.order[:6] == work[:6]:
+                    return early
+            self._inherited.clear()
+        return Task(work)
+
+    def _wants(self, task: Task) -> bool:
+        return super()._wants(task) or task in self._inherited or task in self._asked
+
+    def ask_early(self, task: Task) -> None:
+        self._asked_early.append(task)
+
+    def wake(self) -> None:
+        self._pool.wake()
+
+    def hand_out(self) -> None:
+        super().hand_out()
+        while self._asked_early:
+            self._crew.early.append(task := self._asked_early.popleft())
+            self._hand_out(task)
+
+    def _hand_out(self, task: Task) -> None:
+        if task.was_submitted:
+            return
+        if self._settings.in_order:
+            task.worker = task.order.number % self._settings.num_workers
+        else:
+            loads = self._pool.loads()
+            task.worker = min(loads, key=loads.__getitem__, default=0)
+        self._submit(task)
+
+
+class PooledIterable(Pooled):
+    """Takes a batch from each worker's copy of the dataset in turn, until all have ended."""
+
+    def begin(self, starts: tuple[Progress, ...], turn: int) -> None:
+        count = self._settings.num_workers
+        for number, start in enumerate(starts):
+            self._pool.tell(number, start)
+        for number in range(turn, turn + count * min(self._settings.prefetch_factor, _DEEPEST)):
+            self.ask(Task(NEXT, number % count))
+        self.hand_out()
+
+    def take(self) -> Task | None:
+        if (task := super().take()) is None:
+            return None
+        if task.outcome is not None and task.outcome.exhausted:
+            self._tasks = deque(each for each in self._tasks if each.worker != task.worker)
+        else:
+            self.ask(Task(NEXT, task.worker))
+            self.hand_out()
+        return task
+
+    def _hand_out(self, task: Task) -> None:
+        self._submit(task)
+
+
+class _Pinning:
+    """Pins batches on a thread as they come, as PyTorch's loader does."""
+
+    def __init__(self) -> None:
+        self._executor = Executor(Jobs())
+        self._set_up_thread = Mover(CPU).thread_setup()
+
+    def start(self, task: Task) -> None:
+        if task.outcome is not None and task.outcome.batch is not None:
+            task.pinning = self._executor.submit("pinning", partial(self._pin, task.outcome.batch))
+
+    def finish(self, task: Task) -> None:
+        if (outcome := task.outcome) is not None and outcome.batch is not None:
+            try:
+                outcome.batch = task.pinning.result() if task.pinning else pin_batch(outcome.batch)
+            except Exception as error:
+                outcome.error = error
+
+    def _pin(self, batch: Any) -> Any:
+        self._set_up_thread()
+        return pin_batch(batch)

@@ -1,0 +1,1 @@
+"""The worker processes, and the sockets and slots that lead to them."""
