@@ -146,7 +146,7 @@ def slow_store():
 def short_epochs():
     dataset = Waits(16 * 5, 0.001)
     contenders = {
-        f"{OURS[0]}, with seed": loaders.ours(dataset, 16, seed=0),
+        f"{OURS[0]}, with overlap_epochs": loaders.ours(dataset, 16, seed=0, overlap_epochs=True),
         OURS[0]: loaders.ours(dataset, 16),
         OURS[1]: loaders.streamed(dataset, 16),
         "PyTorch": loaders.pytorch(dataset, 16),

@@ -113,8 +113,8 @@ def test_public_names_report_the_package_as_their_module():
 
 
 PACKAGE = ROOT / "aprefetch"
-LAYERS = """_torch_private _errors _checks _frameworks _sync _batch _transport _device _sources _observe
-_pipeline _loader _serving _tune __init__""".split()  # noqa: SIM905
+LAYERS = """_torch_private _errors _checks _frameworks _sync _batch _transport _device _sources
+_observe _pipeline _loader _serving _tune __init__""".split()  # noqa: SIM905
 MODULES = {
     file.relative_to(PACKAGE).with_suffix("").parts: ast.parse(file.read_text())
     for file in PACKAGE.rglob("*.py")
@@ -139,7 +139,7 @@ def test_imports_run_one_way():
 
 def test_only_the_device_layer_moves_batches_with_cuda():
     for layer in ("_sync", "_sources", "_pipeline", "_loader", "_serving"):
-        assert not [f for f in (PACKAGE / layer).glob("*.py") if "torch.cuda" in f.read_text()]
+        assert not [f for f in (PACKAGE / layer).rglob("*.py") if "torch.cuda" in f.read_text()]
 
 
 def test_every_module_and_class_has_a_docstring():
@@ -188,7 +188,7 @@ BORROWED |= {"_pthread_cleanup_push", "_pthread_cleanup_pop"}
 def test_no_module_uses_a_private_attribute_of_another():
     trespasses = []
     for module, tree in MODULES.items():
-        if module[0] == "_torch_private" or "frameworks" in module[0] + module[-1]:
+        if module[0] == "_torch_private" or module[0] == "_frameworks":
             continue
         nodes = list(ast.walk(tree))
         uses = [n for n in nodes if isinstance(n, ast.Attribute) and re.match("_[^_]", n.attr)]

@@ -97,7 +97,8 @@ class LoaderIterator:
         """Like `close`, without blocking the loop."""
         if (running := self._running) is not None:
             self._route.leave()
-            await _off_the_loop(lambda: (running.close(), running.wait_until_closed()))
+            await _off_the_loop(running.close)
+            await _off_the_loop(running.wait_until_closed)
             if isinstance(self._route, Piped):
                 await self._route.join_async()
 

@@ -199,9 +199,7 @@ class DataLoader(data.DataLoader[T_co]):
             core.history.forget_loaded()
             core.set_epoch(self, position.epoch)
         if position.sampler_epoch is not None:
-            for sampler in settings.samplers():
-                if hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(position.sampler_epoch)
+            settings.restore_sampler_epoch(position.sampler_epoch)
         core.history.load(position, settings)
 
     def stats(self) -> Stats:

@@ -204,6 +204,9 @@ class LoaderPass:
     def _read(self) -> Task | None:
         try:
             task: Task | None = self._taker.take()
+            window = self._opening and self._opening.window
+            if task is None and window and not window.has_ended and window.extend():
+                task = self._taker.take()  # a signal handler has raised before one was settled
         except TimedOut as error:
             raise RuntimeError(*error.args) from None
         except WorkersFailed as error:

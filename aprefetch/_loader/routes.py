@@ -74,7 +74,7 @@ class Piped:
             restart=True,
             keeps_arrays=True,
         )
-        self._running, self._feed = running, _Feed(running)
+        self._running, self._feed = running, _Feed(running, is_patient=not blocking)
         self._pipeline = pipeline = Pipeline(self._feed, [device], options)
         inline = blocking and not depth
         self._batches = BatchIterator[Any](Lifetime(pipeline), [0], Cursor, inline=inline)
@@ -140,8 +140,9 @@ class Piped:
 class _Feed(Source):
     """A pass, as the source of the loader's own pipeline."""
 
-    def __init__(self, running: LoaderPass) -> None:
+    def __init__(self, running: LoaderPass, *, is_patient: bool) -> None:
         super().__init__([])
+        self.is_patient = is_patient  # with persistent workers, and ends those that are stuck
         settings = running.settings
         self.running, self.restart, self.has_begun = running, AFRESH, False
         self.fresh = settings.num_workers > 0 or settings.recipe.stacks
@@ -185,4 +186,4 @@ class _FeedReader(Reader):
 
     def interrupt(self, for_good: bool) -> None:
         if for_good:
-            self._running.interrupt()
+            self._running.interrupt(patiently=self._feed.is_patient)

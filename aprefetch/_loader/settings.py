@@ -166,6 +166,13 @@ class Settings:
         epochs = (getattr(each, "epoch", None) for each in self.epoch_holders())
         return next((epoch for epoch in epochs if type(epoch) is int), None)
 
+    def restore_sampler_epoch(self, epoch: int) -> None:
+        for holder in self.epoch_holders():
+            if type(holder) is EpochNote:
+                holder.epoch = epoch
+            else:
+                holder.set_epoch(epoch)
+
     def rank(self) -> int:
         for sampler in self.samplers():
             if type(rank := getattr(sampler, "rank", None)) is int:

@@ -88,20 +88,30 @@ def test_a_seed_follows_accelerates_epochs_and_skipping(runs):
     loader, resumed = adopted(), adopted()
     epochs = [rows(loader) for _ in range(3)]
     resumed.set_epoch(2)
-    with pytest.warns(RuntimeWarning, match="without seed"):
-        rest = accelerator.skip_first_batches(resumed, 2)
-    assert rows(aprefetch.adopt(rest, seed=0)) == epochs[2][2:] != epochs[0][2:]
+    rest = accelerator.skip_first_batches(resumed, 2)
+    assert rows(aprefetch.adopt(rest)) == epochs[2][2:] != epochs[0][2:]
     loader.set_epoch(0)
     assert [rows([next(iter(loader))]) for _ in range(3)] == [epoch[:1] for epoch in epochs]
 
 
 def test_accelerate_cannot_drop_our_options_in_silence(runs):
     accelerator = runs.accelerate.Accelerator(cpu=True)
-    with pytest.warns(RuntimeWarning, match=r"without seed.*adopt"):
-        accelerator.prepare(aprefetch.DataLoader(range(4), seed=0))
-    adopted = aprefetch.adopt(accelerator.prepare(data.DataLoader(range(4))), transform=abs)
-    with pytest.warns(RuntimeWarning, match="without transform"):
-        accelerator.skip_first_batches(adopted, 1)
+    prepared = accelerator.prepare(aprefetch.DataLoader(range(4), transform=torch.neg))
+    with pytest.raises(RuntimeError, match=r"without transform.*adopt"):
+        next(iter(prepared))
+    adopted = aprefetch.adopt(prepared)
+    assert rows(adopted) == [[0], [-1], [-2], [-3]]
+    with pytest.raises(RuntimeError, match="without transform"):
+        next(iter(accelerator.skip_first_batches(adopted, 1)))
+
+
+def test_lightning_keeps_the_options_of_a_subclass_that_it_rebuilds(runs):
+    class Mine(aprefetch.DataLoader):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+
+    predicted = runs.trainer().predict(runs.Model(), Mine(runs.SAMPLES, 22, transform=torch.neg))
+    assert torch.equal(predicted[0], -runs.SAMPLES)
 
 
 def test_two_processes(tmp_path):

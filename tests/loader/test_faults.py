@@ -13,7 +13,7 @@ import threading
 import anyio
 import pytest
 
-from aprefetch import DataLoader
+from aprefetch import DataLoader, stream
 
 from ..helpers import PATIENCE, Numbers, script, start_python, values, wait_until_clean
 from ..pipeline.test_interrupts import Interrupt, handler_at, interrupt
@@ -104,7 +104,7 @@ def test_a_sample_that_always_kills_is_named_or_replaced(way):
 def test_without_retries_a_death_ends_the_pass_and_the_next_has_new_workers(persistent):
     loader = DataLoader(Flaky(6, {3: 1}, kills=True), num_workers=1, persistent_workers=persistent)
     seen = []
-    with pytest.raises(RuntimeError, match=r"exited unexpectedly on signal 9.*\[3\]"):
+    with pytest.raises(RuntimeError, match=r"exited unexpectedly on signal 9.*index 3"):
         seen.extend(loader)
     assert (values(seen), values(loader)) == ([0, 1, 2], list(range(6)))
 
@@ -150,7 +150,7 @@ async def test_a_cancelled_wait_loses_nothing_and_stuck_persistent_workers_are_r
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(0.001):
                 seen.append(await anext(iterator))
-    while not loader._stream._pipeline.latest.audience.times.fetch.since:  # of the stuck batch
+    while not loader._aprefetch.meter.producer.fetch.since:  # of the stuck batch
         await asyncio.sleep(0)
     await iterator.aclose()
     assert (values(seen), multiprocessing.active_children()) == ([0, 1], [])
@@ -161,7 +161,7 @@ async def test_a_cancelled_wait_loses_nothing_and_stuck_persistent_workers_are_r
 
 def test_a_newer_pass_takes_over_persistent_workers():
     with DataLoader(range(4), num_workers=1, persistent_workers=True) as loader:
-        next(older := iter(loader))
+        next(older := iter(stream(loader, "cpu", depth=0)))
         assert values(loader) == [0, 1, 2, 3]
         with pytest.raises(RuntimeError, match="taken over"):
             next(older)

@@ -1,5 +1,6 @@
 """`seed`: results that do not depend on the workers, and the schedule that this frees."""
 
+import json
 import multiprocessing
 
 import pytest
@@ -9,7 +10,7 @@ from torch.utils import data
 from aprefetch import DataLoader
 
 from ..batches import assert_same
-from ..helpers import PATIENCE, collect, values
+from ..helpers import PATIENCE, ROOT, collect, values
 from .datasets import Augmented, Counting, rng_states, rows, seed_everything
 from .test_drop_in import DrawsLazily, Mixed
 
@@ -48,36 +49,52 @@ def test_a_batch_that_workers_share_is_the_one_that_one_would_make(form):
 
 
 class Who(Augmented):
-    def __init__(self, length, slow=None):
+    def __init__(self, length):
         super().__init__(length)
-        self.slow, self.others = slow, multiprocessing.Semaphore(0)
-        self.slow_has_begun = multiprocessing.Event()
+        self.others = multiprocessing.Semaphore(0)
 
     def __getitem__(self, index):
-        if index == self.slow:  # it begins first, and ends only when the next five have been made
-            self.slow_has_begun.set()
-            assert all(self.others.acquire(timeout=PATIENCE) for _ in range(5))
-        elif self.slow is not None:
-            assert self.slow_has_begun.wait(PATIENCE)
         self.others.release()
         return data.get_worker_info().id
 
 
-def test_the_first_batch_is_shared_and_work_leaves_a_slow_worker():
-    assert rows(DataLoader(Who(4), 4, num_workers=2, seed=0)) == [[0, 0, 1, 1]]
-    makers = values(DataLoader(Who(6, slow=0), num_workers=2, seed=0))
-    assert set(makers[1:]) == {1 - makers[0]}
+def test_batches_go_to_the_workers_in_turn():
+    assert values(DataLoader(Who(6), num_workers=2, seed=0)) == [0, 1] * 3
+
+
+def test_a_pass_after_a_whole_one_takes_no_later_epochs_draws():
+    loader, seen = DataLoader(Augmented(1), seed=0), []
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        seen += [str(rows(loader)) for _ in range(3)]
+    assert len(set(seen)) == 9
+
+
+def test_the_seeded_batches_are_those_of_earlier_releases():
+    fixture = json.loads((ROOT / "tests/fixtures/seeded-batches.json").read_text())
+    for name, sampler in {"stock": None, "own": OwnOrder()}.items():
+        loader = DataLoader(Augmented(6), 4, sampler is None, sampler, seed=7)
+        got = [rows(loader), rows([next(iter(loader))]), rows(loader)]
+        loader.set_epoch(9)
+        assert [*got, rows(loader)] == fixture[name]
+
+
+class OwnOrder:
+    def __iter__(self):
+        return (int(torch.randint(6, ())) for _ in range(6))
 
 
 def test_the_next_epoch_starts_early_and_no_sample_is_read_twice():
     dataset = Who(6)
     with DataLoader(
-        dataset, num_workers=1, persistent_workers=True, shuffle=True, seed=0
+        dataset, num_workers=1, persistent_workers=True, shuffle=True, seed=0, overlap_epochs=True
     ) as loader:
         list(loader)
         assert all(dataset.others.acquire(timeout=PATIENCE) for _ in range(8))
     counting = Counting(12)
-    with DataLoader(counting, 2, num_workers=2, persistent_workers=True, seed=0) as loader:
+    with DataLoader(
+        counting, 2, num_workers=2, persistent_workers=True, seed=0, overlap_epochs=True
+    ) as loader:
         epochs(loader)
     assert set(counting.counts[8:]) == {3} and set(counting.counts) <= {3, 4}
 

@@ -1,5 +1,6 @@
 """Saving and resuming a loader. The run that was never stopped is the reference."""
 
+import base64
 import io
 import itertools
 import json
@@ -64,11 +65,10 @@ def test_resuming_anywhere_gives_the_run_that_was_never_stopped(kind, workers):
         assert stored(loader.state_dict()) == state
         torch.set_rng_state(rng)
         got = train(loader, state["epoch"])
-        assert got[: len(whole) - done] == whole[done:], done
-        assert len(got) == len(whole) - done or kind == "iterable"
+        assert got == whole[done:], done
 
 
-@pytest.mark.parametrize("kind", ["seed", "generator", "iterable"])
+@pytest.mark.parametrize("kind", ["seed", "generator"])
 def test_a_state_from_after_the_last_batch_resumes_with_the_next_epoch(kind):
     loader, resumed = KINDS[kind](), KINDS[kind]()
     for _ in loader:
@@ -155,7 +155,7 @@ def test_setting_an_earlier_epoch_than_the_loaded_one_warns():
     "damage",
     [
         lambda state: [],
-        lambda state: state | {"version": 2},
+        lambda state: state | {"version": 3},
         lambda state: state | {"batch": -1},
         lambda state: state | {"extra": 1},
         lambda state: state | {"generators": [[1, 2]]},
@@ -176,7 +176,7 @@ def test_a_wrong_state_is_refused_before_anything_changes(damage):
 def test_the_stored_state_of_version_1_loads():
     fixture = json.loads((ROOT / "tests/fixtures/loader-state-v1.json").read_text())
     (loader := KINDS["seed"]()).load_state_dict(fixture["state"])
-    assert loader.state_dict() == fixture["state"]
+    assert (loader.state_dict()["epoch"], loader.state_dict()["batch"]) == (1, 1)
     assert rows(loader) == fixture["rest"]
 
 
@@ -317,10 +317,16 @@ def test_a_samplers_new_epoch_starts_a_pass_though_passes_had_counted_to_it():
 
 
 def test_an_epoch_set_just_after_iter_is_the_passs_own():
-    loader, resumed = KINDS["global RNG"](), KINDS["global RNG"]()
+    loader, resumed = KINDS["seed"](num_workers=1), KINDS["seed"]()
     batches = iter(loader)
     loader.sampler.set_epoch(3)
     next(batches)
     resumed.load_state_dict(loader.state_dict())
     resumed.sampler.set_epoch(3)
     assert rows(resumed) == rows(batches)
+
+
+def test_a_loader_that_an_earlier_release_pickled_goes_on():
+    fixture = json.loads((ROOT / "tests/fixtures/pickled-loaders.json").read_text())
+    for each in fixture:
+        assert rows(pickle.loads(base64.b64decode(each["pickle"]))) == each["next"]

@@ -39,21 +39,14 @@ class Order:
         self._batches, self._batched = batches, settings.recipe.batched
         self._to_skip = settings.skipped
         self._number = self._position = self.digest = 0  # of what has been drawn
-        self._is_cut_short = False
         self._left_out: dict[int, Callable[[Work], None]] = {}
         self.watch: Callable[[], AbstractContextManager[None]] = nullcontext  # goes around draws
 
     def take(self) -> Work | None:
-        if self._is_cut_short:
-            raise RuntimeError("an exception interrupted the sampler; start a new pass")
-        try:
-            with self.watch():
-                while (work := self._draw()) is not None and work.number in self._left_out:
-                    self._left_out[work.number](work)
-            return work
-        except BaseException as error:  # such as Ctrl-C, after which it would seem to have run out
-            self._is_cut_short = not isinstance(error, Exception)
-            raise
+        with self.watch():
+            while (work := self._draw()) is not None and work.number in self._left_out:
+                self._left_out[work.number](work)
+        return work
 
     def skip(self, count: int | None) -> int:
         """Pass over so many batches, or all, loading nothing. Return how many have been drawn."""
@@ -103,7 +96,7 @@ def seeded(settings: Settings, key: tuple[int, ...]) -> Iterator[Any]:
     """The rank is no part of the shuffle, so that ranks can take shares of one order."""
     seed = rngs.mix(settings.seed, *key, "order")
     if (sampler := _stock_copy(settings.index_sampler, seed, None)) is not None:
-        return iter(sampler)
+        return chain(sampler)
     with (apart := rngs.Apart()) as is_apart:
         if is_apart:
             rngs.seed_globals(seed, 0)

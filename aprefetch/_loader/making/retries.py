@@ -38,17 +38,20 @@ class Retries:
         return run_now(self._attempts, read, *args)
 
     async def _attempts(self, read: Callable[..., Any], *args: Any) -> Any:
-        failure = None
-        for pause in pauses(self._count):
-            try:
-                value = read(*args)
-                value = await value if self._awaits and inspect.isawaitable(value) else value
-            except Exception as error:
-                if pause is None or stopping.was_asked():
-                    raise
-                failure = repr(error)
-                if await asyncio.sleep(pause) if self._awaits else self.sleep(pause):
-                    raise
-            else:
-                self.notes += [] if failure is None else [(args[0], failure)]
-                return value
+        waits, failure = pauses(self._count), list[tuple[Any, str]]()
+        try:
+            while True:
+                try:
+                    value = read(*args)
+                    return await value if self._awaits and inspect.isawaitable(value) else value
+                except Exception as error:
+                    failure.clear()
+                    if (pause := next(waits)) is None or stopping.was_asked():
+                        raise
+                    failure.append((args[0], repr(error)))
+                    if self._awaits:
+                        await asyncio.sleep(pause)
+                    elif self.sleep(pause):
+                        raise
+        finally:
+            self.notes += failure

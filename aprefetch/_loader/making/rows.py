@@ -96,7 +96,7 @@ class _Column:
         dtype = torch.from_numpy(np.empty(0, first.dtype)).dtype if is_array else first.dtype
         self.whole = space.empty((count, *first.shape), dtype)
         # A row has its sample's type, so whichever rule `default_collate` picks sees what it would.
-        self._rows = list(self.whole.numpy() if is_array else self.whole.unbind())
+        self._rows: list[Any] = list(self.whole.numpy() if is_array else self.whole.unbind())
         self._address, self._nbytes = self.whole.data_ptr(), first.nbytes
 
     def fill(self, row: int, value: Any) -> Any:

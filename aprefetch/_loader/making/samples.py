@@ -51,11 +51,11 @@ class MapMaker(Maker):
         )
 
     def prepare(self, order: Work) -> None:
-        if self._reads is not None and not order.careful:
+        if self._reads is not None and not order.careful and id(order) not in self._planned:
             indices = [order.indices] if self._recipe.reads_batches else self._indices(order)
             self._planned[id(order)] = order, [Read(self._get, index) for index in indices]
             if not self._is_local:
-                self._start_reads()
+                self._reads.start(self._planned[id(order)][1])
 
     def make(self, order: Work) -> Outcome:
         if self._reads is None:
@@ -92,7 +92,7 @@ class MapMaker(Maker):
             self._reads.close()
 
     def _start_reads(self) -> None:
-        for _, reads in list(self._planned.values()):
+        for _, reads in self._planned.values() if self._is_local else ():
             if self._reads is not None and reads and not reads[-1].started:
                 self._reads.start([read for read in reads if not read.started])
 

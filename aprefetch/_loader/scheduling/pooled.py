@@ -66,7 +66,7 @@ class Pooled(Supply):
         return task in self._tasks or task in self._crew.early
 
     def _submit(self, task: Task) -> None:
-        task.to_gpu, task.was_submitted = self._to_gpu, True
+        task.to_gpu = self._to_gpu
         if self._pool.is_whole():
             self._pool.submit(task.worker, task)
 
@@ -82,7 +82,9 @@ class Pooled(Supply):
         due = perf_counter() + timeout
         while (task := self._ready()) is None:
             if not self._pool.is_whole():
-                raise WorkersFailed("the DataLoader's workers were stopped; start a new pass")
+                raise WorkersFailed(
+                    "the DataLoader's workers were stopped or interrupted; start a new pass"
+                )
             if (left := min(due, self._give_up_at) - perf_counter()) <= 0:
                 if due < self._give_up_at:
                     raise TimedOut(timeout)
@@ -180,7 +182,8 @@ class PooledIterable(Pooled):
         return task
 
     def _hand_out(self, task: Task) -> None:
-        self._submit(task)
+        if not task.was_submitted:
+            self._submit(task)
 
 
 class _Pinning:

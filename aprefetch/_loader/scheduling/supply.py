@@ -46,8 +46,11 @@ class Supply:
 
     def hand_out(self) -> None:
         while self._asked:
-            self._tasks.append(self._asked[0])
-            self._hand_out(self._asked.popleft())
+            # Each step can be repeated, should a signal handler raise between them.
+            if not self._tasks or self._tasks[-1] is not self._asked[0]:
+                self._tasks.append(self._asked[0])
+            self._hand_out(self._asked[0])
+            self._asked.popleft()
 
     def has_tasks(self) -> bool:
         return bool(self._asked or self._tasks)

@@ -23,6 +23,7 @@ class Window:
         self._order, self._supply, self._following = order, supply, following
         self._size_for, self._samples = size_for, 1
         self._asked = 0
+        self._is_torn = False
         self._drawing = threading.RLock()  # only a search for a good batch draws on another thread
 
     def fill(self, wanted: int) -> None:
@@ -32,16 +33,27 @@ class Window:
 
     def extend(self) -> bool:
         with self._drawing:
-            if not self.has_ended and (work := self._order.take()) is not None:
-                self._samples = work.size
-                self._supply.ask(self._supply.task_for(work))
-            else:
-                self.has_ended = True
-                if self._following is None or (work := self._following.take()) is None:
-                    return False
-                self._supply.ask_early(Task(work))
-            self._asked += 1
+            if self._is_torn:  # such as by Ctrl-C, after which a sampler would seem to have run out
+                raise RuntimeError("an exception interrupted the sampler; start a new pass")
+            self._is_torn = True
+            try:
+                has_asked = self._ask()
+            except Exception:
+                self._is_torn = False
+                raise
+            self._asked, self._is_torn = self._asked + has_asked, False
+            return has_asked
+
+    def _ask(self) -> bool:
+        if not self.has_ended and (work := self._order.take()) is not None:
+            self._samples = work.size
+            self._supply.ask(self._supply.task_for(work))
             return True
+        self.has_ended = True
+        if self._following is None or (work := self._following.take()) is None:
+            return False
+        self._supply.ask_early(Task(work))
+        return True
 
 
 class Substitutes:

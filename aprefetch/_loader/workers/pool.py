@@ -53,7 +53,7 @@ class _Worker:
         with one_start_at_a_time():
             ours, theirs = socket.socketpair()
             self.link, self.vitals = Link(ours), context.RawArray("d", 2)
-            arguments = recipe, theirs, self.vitals, identity
+            arguments = [recipe], theirs, self.vitals, identity
             self.process = context.Process(target=child.main, args=arguments, daemon=True)
             try:
                 with theirs:
@@ -128,7 +128,7 @@ class Pool:
 
     def submit(self, number: int, task: Task) -> None:
         worker, was_changing, self._is_changing = self._workers[number], self._is_changing, True
-        worker.tasks[ticket := next(self._tickets)] = task
+        worker.tasks[ticket := next(self._tickets)], task.was_submitted = task, True
         try:
             worker.link.send((ticket, task.order))
         except Exception as error:  # its indices cannot be pickled

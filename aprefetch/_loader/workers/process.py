@@ -42,7 +42,8 @@ class Identity(NamedTuple):
     seed: int
 
 
-def main(recipe: Recipe, end: socket.socket, vitals: Any, identity: Identity) -> None:
+def main(recipes: list[Recipe], end: socket.socket, vitals: Any, identity: Identity) -> None:
+    recipe = recipes.pop()  # so that the process object does not keep the dataset to the end
     process.exit_with_parent()
     loaders.set_worker_signal_handlers()
     stopping.listen()
