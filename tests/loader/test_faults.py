@@ -5,6 +5,7 @@ import contextlib
 import gc
 import itertools
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import socket
@@ -270,3 +271,51 @@ def test_a_finished_pass_leaves_no_socket_to_the_collector():
     for _ in range(3):
         list(loader)
     assert sockets() == before
+
+
+def test_a_batch_asked_of_a_worker_known_to_be_dead_is_made_by_its_successor():
+    dataset = Flaky(8, {1: 1}, kills=True)
+    batches = iter(DataLoader(dataset, None, num_workers=2, retries=1, timeout=PATIENCE))
+    living, dying = batches._crew.pool._workers.values()
+    dying.process.join(PATIENCE)
+    assert multiprocessing.connection.wait([living.link.socket], PATIENCE)
+    with pytest.warns(RuntimeWarning, match="was replaced"):
+        assert list(batches) == list(range(8))
+
+
+class SecondWaits(Augmented):
+    def __init__(self):
+        super().__init__(2)
+        self.go = multiprocessing.Event()
+
+    def __getitem__(self, index):
+        if index:
+            self.go.wait(PATIENCE)
+        return index
+
+
+@pytest.mark.filterwarnings("ignore:seed fixes only")
+def test_early_batches_that_were_called_off_are_made_again():
+    dataset = SecondWaits()
+    options = {"persistent_workers": True, "overlap_epochs": True, "seed": 0, "concurrency": 8}
+    with DataLoader(dataset, None, num_workers=1, **options) as loader:
+        batches = iter(loader)
+        assert next(batches) == 0
+        assert batches._crew.early
+        batches = iter(loader)
+        assert next(batches) == 0
+        pool = batches._crew.pool
+        while min(pool._workers[0].tasks, default=3) < 3:  # until the first pass's are answered
+            pool.poll(PATIENCE)
+        dataset.go.set()
+        assert list(batches) == [1]
+
+
+def kill_this_worker(samples):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_death_while_collating_is_blamed_on_no_sample():
+    loader = DataLoader(range(4), 2, num_workers=1, collate_fn=kill_this_worker)
+    with pytest.raises(RuntimeError, match="while making the batch of the indices"):
+        list(loader)

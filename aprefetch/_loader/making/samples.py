@@ -105,7 +105,7 @@ class MapMaker(Maker):
         rows = Rows(self._space, work.size if recipe.stacks and not recipe.reads_batches else 0)
         try:
             samples = self._read_all(work, reads, rows, outcome)
-            outcome.index = None
+            outcome.index, self._at[0] = None, -1
             if self._key is not None:
                 seed_globals(~self._key & (2**63 - 1), work.position)
             if not outcome.is_hollow:

@@ -59,6 +59,7 @@ class Pooled(Supply):
         if self._is_stuck:
             self._crew.stop(0.05)
         elif self._tasks and self._settings.recipe.concurrency and self._pool.is_whole():
+            self._crew.early.clear()  # their reads are called off too
             self._pool.call_off()
         super().close()
 

@@ -127,6 +127,10 @@ class Pool:
         self.add(identity)
 
     def submit(self, number: int, task: Task) -> None:
+        if number in self.lost:  # its successor gets the task
+            self.lost[number].tasks.append(task)
+            task.was_submitted = True
+            return
         worker, was_changing, self._is_changing = self._workers[number], self._is_changing, True
         worker.tasks[ticket := next(self._tickets)], task.was_submitted = task, True
         try:
