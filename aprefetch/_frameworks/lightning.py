@@ -33,6 +33,30 @@ def withheld_state(loader: Any) -> Any:
     return None
 
 
+def saving_trainer() -> Any:
+    """Call this in `state_dict`. Return the trainer that is saving, as it does on all ranks."""
+    return getattr(_local("dump_checkpoint", "self"), "trainer", None)
+
+
+def held_batches(trainer: Any, loader: Any) -> int | None:
+    """Return how many batches a trainer has fetched from a loader and not yet used, if any."""
+    with contextlib.suppress(AttributeError):
+        if any(each is loader for each in trainer.fit_loop._combined_loader.flattened):
+            return len(trainer.fit_loop._data_fetcher.batches) or None
+    return None
+
+
+def stopped_at_an_epochs_end() -> bool:
+    """Call this in `load_state_dict`. Lightning then begins the next, and tells no dataset."""
+    with contextlib.suppress(AttributeError):
+        loop = _local("setup_data", "self")
+        progress, limit = loop.epoch_loop.batch_progress, loop.trainer.limit_train_batches
+        return bool(
+            progress.is_last_batch or (type(limit) is int and progress.current.ready >= limit)
+        )
+    return False
+
+
 def _is_theirs(frame: FrameType) -> bool:
     return module_of(frame).partition(".")[0] in _PACKAGES
 

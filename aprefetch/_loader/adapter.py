@@ -10,6 +10,8 @@ from .._sources.loader import judge_loader
 from .._sources.reader import Reader
 from .._sources.source import Reading, Source
 from .core import Core, Reception
+from .epochs.position import Position
+from .epochs.state import encode
 from .iterator import LoaderIterator
 
 Begin = Callable[[Any, Reception], LoaderIterator]
@@ -44,6 +46,12 @@ class OurSource(Source):
     def parts(self) -> list[Any]:
         return [self.value]
 
+    def save(self) -> Any:
+        """Return the position after the last batch read, whoever has received it."""
+        if type(self.value).state_dict.__module__ != f"{__package__}.loader":
+            return super().save()
+        return _Unencoded(self._core.history.position(self._core.settings(self.value), 0))
+
     def finish_epoch(self) -> bool:
         self._core.history.finish_epoch()
         return True
@@ -63,6 +71,16 @@ class OurSource(Source):
         )
 
 
+class _Unencoded:
+    """A stream keeps one state for each batch, and deep-copies the few that are asked for."""
+
+    def __init__(self, position: Position) -> None:
+        self._position = position
+
+    def __deepcopy__(self, memo: Any) -> dict[str, Any]:
+        return encode(self._position)
+
+
 class _OurReader(StreamReader):
     """Tells the loader who reads it, and stops only when it cannot go on."""
 
@@ -71,7 +89,7 @@ class _OurReader(StreamReader):
         self._to_gpu, self._begin = reading.to_gpu, begin
 
     def open(self, value: Any) -> None:
-        reception = Reception(to_gpu=self._to_gpu, delivery=self._owner.delivery())
+        reception = Reception(False, self._to_gpu, self._owner.delivery(), reads_ahead=True)
         self.iterator = self._begin(value, reception)
 
     def survives(self, error: Exception) -> bool | None:

@@ -13,12 +13,15 @@ import torch
 from torch.utils import data
 
 from .._device.resolve import resolve_device
+from .._frameworks import lightning
 from .._observe.meter import Meter, ProducerTimes
 from .._sources.traits import has_stock_order, parts_of
+from .._sources.turns import read_ahead_by
 from .._torch_private.loaders import pytorchs_iterator
 from .epochs.history import History
 from .epochs.ledger import Delivery
-from .epochs.state import own_generators
+from .epochs.sampling import sampler_attributes
+from .making.resumable import has_state
 from .opening import Purpose
 from .passes import LoaderPass, Report
 from .routes import Direct, Piped
@@ -37,6 +40,12 @@ class Reception(NamedTuple):
     awaits: bool = False
     to_gpu: bool = False  # a stream whose CUDA movers alone get them
     delivery: Delivery | None = None  # of that stream
+    reads_ahead: bool = False  # of the step
+
+
+def plain_reception() -> Reception:
+    """Lightning fetches one batch ahead if it cannot tell the last by a length."""
+    return Reception(reads_ahead=lightning.is_calling(3) or read_ahead_by.get() is not None)
 
 
 class Core:
@@ -75,15 +84,19 @@ class Core:
         self._end([each for each in self._passes if each.crew is crew], RuntimeError(_TAKEN_OVER))
         settings = _as_started(self.settings(loader), crew)
         _check(settings)
+        if self.history.resume and (saved := self.history.plan(settings).resumes) and saved.workers:
+            settings = settings.with_workers(saved.layout["num_workers"])
         extras, device = settings.extras, resolve_device(settings.extras.device)
         is_piped = by.awaits or extras.transform is not None or device.type != "cpu"
         to_gpu = device.type == "cuda" if is_piped else by.to_gpu
         depth = DEPTH if is_piped and _may_read_ahead(settings) else 0
         is_pipe = isinstance(loader.dataset, data.IterDataPipe)
+        is_concurrent = settings.num_workers or settings.recipe.concurrency
         how = Purpose(
             to_gpu=to_gpu,
             delivery=by.delivery,
             pin=not is_pipe and _pins(settings) and not to_gpu,
+            on_demand=not (depth or by.awaits or by.reads_ahead or is_concurrent),
             ahead=depth,
             by_pytorch=partial(_by_pytorch, _as_stock(loader), crew) if is_pipe else None,
         )
@@ -139,7 +152,7 @@ def _may_read_ahead(settings: Settings) -> bool:
         return True
     if recipe.iterable or settings.seed is not None or not has_stock_order(settings.index_sampler):
         return False
-    return not own_generators(settings)
+    return not (sampler_attributes(settings, {}).generators() or has_state(recipe.dataset))
 
 
 def _as_stock(loader: Any) -> Any:

@@ -10,7 +10,7 @@ from .._sync.executor import Executor
 from .._sync.threads import Jobs
 from .._sync.waiting import on_a_loop, wait_for_future
 from .._torch_private.dynamo import untraced
-from .core import Core, Reception
+from .core import Core, Reception, plain_reception
 from .passes import LoaderPass
 from .routes import Direct, Piped
 from .workers.crew import Crew
@@ -36,7 +36,7 @@ class LoaderIterator:
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """PyTorch's name for starting the next pass of persistent workers."""
-        self.begin(loader, Reception())
+        self.begin(loader, plain_reception())
 
     def __iter__(self) -> Self:
         return self

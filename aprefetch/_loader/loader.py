@@ -17,14 +17,15 @@ from .._pipeline.stream import stream
 from .._sources.source import Source
 from .._sources.traits import is_async_dataset, is_async_iterable_dataset, is_iterable
 from .._sync.executor import Executor
+from .._sync.ranks import gathered, place
 from .._sync.threads import Jobs
 from .._sync.waiting import wait_for_future
 from .._torch_private.dynamo import untraced
 from .adapter import OurSource
-from .core import DEPTH, Core, Reception
-from .epochs import released  # noqa: F401
+from .core import DEPTH, Core, Reception, plain_reception
 from .epochs.history import History
-from .epochs.state import decode, encode
+from .epochs.layout import serves_every_rank
+from .epochs.state import encode, of_rank
 from .iterator import LoaderIterator
 from .settings import Extras
 
@@ -168,7 +169,7 @@ class DataLoader(data.DataLoader[T_co]):
         return super().__iter__()
 
     def _get_iterator(self) -> Any:
-        return self._new_iterator(goes_on=False).begin(self, Reception())
+        return self._new_iterator(goes_on=False).begin(self, plain_reception())
 
     def __aiter__(self) -> AsyncIterator[Any]:
         if not self._iterates_as_ours():
@@ -185,22 +186,27 @@ class DataLoader(data.DataLoader[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch delivered."""
-        settings = self._aprefetch.settings(self)
-        return encode(self._aprefetch.history.position(settings), settings)
+        core = self._aprefetch
+        settings, trainer = core.settings(self), lightning.saving_trainer()
+        state = encode(core.history.position(settings, lightning.held_batches(trainer, self)))
+        if trainer is None or serves_every_rank(settings):
+            return state
+        return state | {"ranks": tuple(gathered(state)[1:])}  # Lightning keeps only rank 0's
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """End the current pass, and make the next one go on from `state`."""
         core = self._aprefetch
-        if lightning.is_calling(2):
+        if is_lightnings := lightning.is_calling(2):
             core.note_epochs(self)
-        position = decode(state, settings := core.settings(self))
+        settings = core.settings(self)
+        position = core.history.checked(of_rank(state, place()[0]), settings)
         DataLoader.close(self)
+        core.history.forget_loaded()
         if position.epoch_was_set:
-            core.history.forget_loaded()
             core.set_epoch(self, position.epoch)
-        if position.sampler_epoch is not None:
-            settings.restore_sampler_epoch(position.sampler_epoch)
         core.history.load(position, settings)
+        if is_lightnings and settings.recipe.iterable and lightning.stopped_at_an_epochs_end():
+            core.history.finish_epoch()
 
     def stats(self) -> Stats:
         """Say how the current or last pass has gone, and what would make it faster."""
@@ -232,13 +238,15 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if "_aprefetch" not in state:  # as release 0.2.0 pickled it
+        if is_old := "_aprefetch" not in state:  # as release 0.2.0 pickled it
             given = {name: state[name] for name in Extras._fields if name in state}
             state["_aprefetch"] = given, state.pop("_core"), False
             del state["_stream"], state["_meter"]
         extras, history, made_sampler = state["_aprefetch"]
         core = Core(Extras(**extras), history, made_sampler=made_sampler)
         vars(self).update(state, _aprefetch=core)
+        if is_old:
+            history.migrate(core.settings(self))
 
     def _iterates_as_ours(self) -> bool:
         names = ("__iter__", "_get_iterator")

@@ -12,11 +12,14 @@ from .epochs import order as orders
 from .epochs import rngs
 from .epochs.history import History
 from .epochs.ledger import Delivery, Ledger
-from .epochs.order import Order
+from .epochs.order import Order, Tally
+from .epochs.places import find_place, leave_behind
 from .epochs.plan import Plan
 from .epochs.position import Position
-from .epochs.state import own_generators
-from .making.work import Progress
+from .epochs.sampling import Sampling
+from .making.iterables import NotRepeated
+from .making.resumable import has_state
+from .making.work import Progress, Start
 from .scheduling.pooled import PooledIterable, PooledMap
 from .scheduling.supply import Delegated, LocalIterable, LocalMap, Supply
 from .scheduling.window import Window
@@ -30,6 +33,7 @@ class Purpose(NamedTuple):
     to_gpu: bool = False  # only CUDA movers get the batches
     delivery: Delivery | None = None  # of a stream that reads ahead of the trainer
     pin: bool = False
+    on_demand: bool = False  # each batch is made as its consumer asks for it
     ahead: int = 0  # batches that the loader's own pipeline may read ahead in this process
     by_pytorch: Callable[[], Iterator[Any]] | None = None  # for a DataPipe
 
@@ -50,11 +54,13 @@ class Opening:
         settings, history, crew = self._settings, self._history, self._crew
         history.notice_restored_rng()
         plan = history.plan(settings)
+        history.refuse_to_discard(plan.epoch)
         if plan.resumes is not None:
             self._resume(plan.resumes)
         else:
             self._start_epoch(plan)
         self.ledger.note_own_epoch(settings.sampler_epoch())
+        self.ledger.progress_now = self.supply.progress_now
         history.begin(self.ledger, crew.base_seed if settings.persistent and crew.pool else None)
         if self.window is not None and settings.num_workers:
             self.window.fill(0)
@@ -62,57 +68,80 @@ class Opening:
 
     def _start_epoch(self, plan: Plan) -> None:
         settings, history, before = self._settings, self._history, plan.follows
-        if before is not None and not settings.recipe.iterable and own_generators(settings):
-            self._order_of(before).skip(None)  # advances them
+        told = {} if before is None else history.told(settings)
+        if before is not None and not settings.recipe.iterable:
+            leave_behind(settings, before, history.attributes(settings), told)
         if before is not None and plan.is_empty:
-            self.ledger = Ledger(before, before.batch, self._how.delivery)
-            return None
+            return self._stay_at(before, told)
         origin = history.origin(settings, plan, None)
         if self._how.by_pytorch is not None:
-            return self._delegate(origin)
-        seed, batches = self._start(plan, draws := list[Any]())
-        origin = origin._replace(base_seed=seed, draws=draws)
-        if not settings.recipe.iterable:
-            self.ledger = Ledger(origin, settings.length(), self._how.delivery)
-            return self._read_map(Order(settings, plan.key, batches))
-        fresh = (Progress(),) * max(settings.num_workers, 1)
-        last = before or history.last_position()
-        outlasts = settings.persistent or (before is not None and not settings.num_workers)
-        if last is None or not (outlasts and last.finished and len(last.workers) == len(fresh)):
-            return self._read_iterable(origin._replace(workers=fresh), fresh)
+            return self._delegate(origin._replace(draws=[rngs.save()]), Progress())
+        if not (settings.recipe.iterable or self._how.on_demand):
+            origin = origin._replace(sampler=history.samplers_start(settings))
         # Copies of the dataset that last go on by themselves. A saved state has to say from where.
-        ends = tuple(Progress(state=progress.state) for progress in last.workers)
-        return self._read_iterable(origin._replace(workers=ends), ends if before else fresh)
+        ends = history.workers_ends(settings) if self._crew.is_running() else ()
+        loaded = self._ends_in(before)
+        seed, order = self._start(plan, origin := origin._replace(draws=[]))
+        fresh = (Progress(is_past=True),) * self._copies()
+        origin = origin._replace(base_seed=seed, workers=loaded or ends or fresh)
+        self._read(origin, order, loaded or (None,) * len(fresh), told)
+        return None
 
-    def _start(self, plan: Plan, draws: list[Any]) -> tuple[int, Iterator[Any]]:
-        """Draw and fork in PyTorch's order, and return the base seed and the epoch's batches.
+    def _stay_at(self, before: Position, told: dict[str, int]) -> None:
+        """Give an empty pass, and leave what was loaded ready for the next."""
+        if ends := self._ends_in(before):
+            self._start_workers(before.base_seed or 0)
+            self._supply(tuple(each._replace(is_past=False, ended=True) for each in ends), told)
+        self.ledger = Ledger(before, before.batch, self._how.delivery, Tally())
+        self.supply.close()
+        self.supply = Supply()
+
+    def _copies(self) -> int:
+        """Return how many copies of the dataset have a position to follow."""
+        recipe = self._settings.recipe
+        return max(self._settings.num_workers, 1) * (recipe.iterable or has_state(recipe.dataset))
+
+    def _ends_in(self, before: Position | None) -> tuple[Progress, ...]:
+        settings = self._settings
+        if before is None or not (settings.recipe.outlasts and self._copies()):
+            return ()
+        is_same = before.layout["num_workers"] == settings.num_workers
+        return tuple(each.past() for each in before.workers) if is_same else ()
+
+    def _start(self, plan: Plan, origin: Position) -> tuple[int, Order | None]:
+        """Draw and fork in PyTorch's order, and return the base seed and the epoch's order.
 
         With new workers it calls `iter()` twice, and persistent ones draw no second base seed.
         """
         settings, history, crew = self._settings, self._history, self._crew
-        is_map, batches = not settings.recipe.iterable, iter(list[Any]())
+        is_map, attributes = not settings.recipe.iterable, history.attributes(settings)
         if settings.seed is not None:
             seed = rngs.mix(settings.seed, *plan.key, settings.rank(), "workers") >> 1
             self._start_workers(seed)
-            return seed, orders.seeded(settings, plan.key)
+            return seed, _opened(orders.again(settings, origin, attributes)) if is_map else None
+        sampling, batches = Sampling(settings), iter(list[Any]())
         with history.drawing():
             if is_map and not settings.num_workers:
-                batches = orders.as_pytorch_draws(settings, draws)
+                batches = orders.as_pytorch_draws(sampling, attributes, origin.draws)
             if settings.persistent and crew.is_running():
                 seed = crew.base_seed
-            elif history.lasting_seed is not None:  # which would repeat the first epoch's draws
+            elif history.lasting_seed is not None:
                 seed = history.lasting_seed
-                seed = rngs.mix(seed, plan.epoch) >> 1 if plan.epoch else seed
+                if plan.epoch and not self._ends_in(plan.follows):  # which hold their generators
+                    seed = rngs.mix(seed, plan.epoch) >> 1  # or the first epoch's draws come again
             else:
                 if is_map and settings.num_workers:
                     iter(settings.index_sampler)
                 seed = rngs.draw_base_seed(settings.generator)
             self._start_workers(seed)
             if is_map and settings.num_workers:
-                batches = orders.as_pytorch_draws(settings, draws)
+                batches = orders.as_pytorch_draws(sampling, attributes, origin.draws)
             if history.global_rng is not None:  # the shuffle is drawn with the first index
                 batches = chain(list(islice(batches, 1)), batches)
-        return seed, batches
+        once = [batches]
+        return seed, _opened(
+            Order(settings, origin, sampling, lambda _: once.pop())
+        ) if is_map else None
 
     def _start_workers(self, seed: int) -> None:
         if self._settings.num_workers and not self._crew.is_running():
@@ -120,53 +149,48 @@ class Opening:
             self._crew.start(self._settings, seed)
 
     def _resume(self, position: Position) -> None:
-        settings = self._settings
-        if settings.recipe.iterable:
-            if any(each.batches and not (each.state or each.ended) for each in position.workers):
-                warnings.warn(
-                    f"the dataset has no state of its own, so its first {position.batch} batches "
-                    "are read again and skipped, which is right only if it repeats its order",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-            if self._how.by_pytorch is not None:
-                return self._delegate(position)
-            self._start_workers(position.base_seed or 0)
-            return self._read_iterable(position, position.workers)
-        # The same seed would give the epoch's first augmentation once more.
-        self._start_workers(
-            ((position.base_seed or 0) + position.batch * settings.num_workers) % 2**62
-        )
-        order = self._order_of(position)
-        compares = position.rank == settings.rank()  # another rank has another share
-        if order.skip(position.batch) != position.batch or (
-            compares and order.digest != position.digest
+        settings, seed = self._settings, position.base_seed or 0
+        if any(
+            each.digest is None and each.batches and not each.state for each in position.workers
         ):
-            raise RuntimeError(
-                "the sampler's order is not the one that the state was saved in, so the epoch "
-                "cannot be resumed; make the order depend only on set_epoch, or pass seed="
+            warnings.warn(
+                f"the dataset's first {position.batch} batches are read again and skipped, and a "
+                "state of version 1 has nothing to check them against",
+                RuntimeWarning,
+                stacklevel=1,
             )
-        origin = position._replace(digest=order.digest, rank=settings.rank())
-        self.ledger = Ledger(origin, settings.length(), self._how.delivery)
-        order.leave_out(position.ahead, self.ledger.passed)
-        return self._read_map(order)
+        if self._how.by_pytorch is not None:
+            with rngs.Apart(position.draws[0] if position.draws else None):
+                return self._delegate(position, position.workers[0])
+        if not position.workers:  # the same seed would give the epoch's first augmentation again
+            seed = (seed + (position.batch + position.dealt) * settings.num_workers) % 2**62
+        self._start_workers(seed)
+        order = None
+        if not settings.recipe.iterable:
+            position, order = find_place(settings, position, self._history.attributes(settings))
+        if len(position.workers) != self._copies():  # version 1 ignored a map-style dataset's state
+            position = position._replace(workers=(Progress(),) * self._copies())
+        layout = self._history.layout(settings) | {
+            "number of batches": position.layout["number of batches"]
+        }
+        return self._read(position._replace(layout=layout), order, position.workers, {})
 
-    def _order_of(self, position: Position) -> Order:
-        settings, key = self._settings, position.seed_key()
-        if settings.seed is None:
-            return Order(settings, key, orders.drawn_again(settings, position))
-        return Order(settings, key, orders.seeded(settings, key))
-
-    def _read_map(self, order: Order) -> None:
-        settings, how, following = self._settings, self._how, None
+    def _read(
+        self, origin: Position, order: Order | None, starts: tuple[Any, ...], told: dict[str, int]
+    ) -> None:
+        settings, how = self._settings, self._how
+        if order is None:
+            self.ledger = Ledger(origin, None, how.delivery, Tally())
+            return self._supply(starts, told, origin.turn)
+        length = order.length() if origin.dealt else origin.layout["number of batches"]
+        self.ledger = Ledger(origin, length, how.delivery, order.tally)
+        order.leave_out(origin.ahead, self.ledger.passed)
+        order.keep_state(on_demand=how.on_demand)
         if not has_stock_order(settings.index_sampler) and settings.sampler_epoch() is not None:
             order.watch = _own_epoch_noted(settings, self.ledger)
-        if settings.num_workers:
-            self.supply = PooledMap(settings, self._crew, how.to_gpu, how.pin)
-            if settings.extras.overlap_epochs and settings.persistent:
-                following = orders.following(settings, self.ledger.origin.seed_key())
-        else:
-            self.supply = LocalMap(settings, self.trust)
+        self._supply(starts, told)
+        is_early = settings.extras.overlap_epochs and settings.persistent and not starts
+        following = orders.following(settings, origin.seed_key()) if is_early else None
 
         def size_for(samples: int) -> int:
             if settings.num_workers or settings.recipe.concurrency:
@@ -174,21 +198,30 @@ class Opening:
             return how.ahead
 
         self.window = Window(order, self.supply, size_for, following)
+        return None
 
-    def _read_iterable(self, origin: Position, starts: tuple[Progress, ...]) -> None:
+    def _supply(self, starts: tuple[Any, ...], told: dict[str, int], turn: int = 0) -> None:
         settings, how = self._settings, self._how
-        self.ledger = Ledger(origin, None, how.delivery)
-        if not settings.num_workers:
-            self.supply = LocalIterable(settings, self.trust, starts[0])
-            return
-        self.supply = supply = PooledIterable(settings, self._crew, how.to_gpu, how.pin)
-        supply.begin(starts, origin.turn)
+        if settings.num_workers:
+            pooled = PooledIterable if settings.recipe.iterable else PooledMap
+            self.supply, told = pooled(settings, self._crew, how.to_gpu, how.pin), {}
+        else:
+            local = LocalIterable if settings.recipe.iterable else LocalMap
+            self.supply = local(settings, self.trust, self._history.first)
+        self.supply.begin([Start(each, told, None, how.on_demand) for each in starts], turn)
 
-    def _delegate(self, origin: Position) -> None:
+    def _delegate(self, origin: Position, progress: Progress) -> None:
         assert self._how.by_pytorch is not None
-        origin = origin._replace(workers=(Progress(origin.batch),))
-        self.ledger = Ledger(origin, None, self._how.delivery)
-        self.supply = Delegated(self._how.by_pytorch(), origin.batch)
+        origin = origin._replace(workers=(progress,))
+        self.ledger = Ledger(origin, None, self._how.delivery, Tally())
+        self.supply = supply = Delegated(self._how.by_pytorch())
+        if not supply.replay(progress):
+            raise NotRepeated.after(progress)
+
+
+def _opened(order: Order) -> Order:
+    order.open()
+    return order
 
 
 def _own_epoch_noted(settings: Settings, ledger: Ledger) -> Any:

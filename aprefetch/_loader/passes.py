@@ -91,8 +91,8 @@ class LoaderPass:
                 "the sample at index {} raised {}, and was read again; further retries in this "
                 "pass are not reported".format(*outcome.retried[0])
             )
-        for index, error in outcome.bad:
-            self._count_bad(index, _rebuilt(error))
+        while outcome.bad:
+            self._count_bad(outcome.bad)
         if errors[0] is not None:
             self._explain(errors[0], outcome)
             raise errors.pop()  # a local would make a cycle with the traceback
@@ -228,14 +228,18 @@ class LoaderPass:
         if outcome.index is not None and (most := self.settings.recipe.max_bad_samples):
             error.add_note(f"Too many samples are bad for max_bad_samples={most}.")
 
-    def _count_bad(self, index: Any, error: BaseException) -> None:
+    def _count_bad(self, found: list[tuple[Any, Any]]) -> None:
+        index, error = found[0][0], _rebuilt(found.pop(0)[1])
         bad, most = self.report.bad_samples, self.settings.recipe.max_bad_samples
         if len(bad) >= most:
             error.add_note(
                 f"The sample at index {index} is one more than max_bad_samples={most} allows; "
                 "the loader's bad_samples lists the others."
             )
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # or it would make a cycle with its traceback
         traceback.clear_frames(error.__traceback__)  # they hold the batch
         bad.append((index, error))
         last_line = str(error).strip().rpartition("\n")[2]

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from .. import _checks
 from .._device.resolve import DeviceLike, check_device
 from .._frameworks.accelerate import without_skipping
 from .._sources.traits import is_async_dataset, is_iterable, reads_batches, samplers_under
+from .._sync.ranks import place
 from .._torch_private.loaders import index_sampler_of, reported_length
 from .._transport.packed import Packed
 
@@ -87,6 +88,7 @@ class Recipe:
     concurrency: int  # 0 for none
     retries: int
     max_bad_samples: int
+    outlasts: bool  # the copies of the dataset that are read last from pass to pass
 
     @property
     def stacks(self) -> bool:
@@ -130,6 +132,7 @@ class Settings:
             concurrency=extras.concurrency or _ASYNC_CONCURRENCY * (is_async and not iterable),
             retries=extras.retries,
             max_bad_samples=extras.max_bad_samples,
+            outlasts=loader.persistent_workers or not loader.num_workers,
         )
         if extras.seed is not None:
             sampler, skipped = without_skipping(sampler)
@@ -177,8 +180,14 @@ class Settings:
         for sampler in self.samplers():
             if type(rank := getattr(sampler, "rank", None)) is int:
                 return rank
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return torch.distributed.get_rank() if distributed else 0
+        return place()[0]
+
+    def with_workers(self, count: int) -> "Settings":
+        """Return those of a single pass that has another number of workers."""
+        if count == self.num_workers:
+            return self
+        recipe = replace(self.recipe, outlasts=False)
+        return replace(self, recipe=recipe, num_workers=count, persistent=False)
 
     def length(self) -> int | None:
         """Return the batches in an epoch, where the sampler knows."""

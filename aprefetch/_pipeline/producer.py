@@ -16,7 +16,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
-from weakref import proxy
+from weakref import proxy, ref
 
 from .._batch.normalize import Normalize
 from .._batch.tree import Flat, flatten, opaque_values
@@ -146,9 +146,24 @@ class Producer:
 
     def delivery(self) -> Callable[[], tuple[int, bool]] | None:
         lane, *others = self.audience.lanes
-        if others or self._options.checkpoint or self.steward.keeps:  # a mark is of what was read
+        if others or self.steward.keeps or self._outer() is not None:
             return None
         return lambda: (lane.taken, lane.state is FINISHED)
+
+    def _outer(self) -> turns.ReadAhead | None:
+        """Call this where the source is read. Return the pipeline that reads this one ahead."""
+        reader = turns.read_ahead_by.get()
+        return reader.outer if reader and reader.pipeline == id(self.steward) else reader
+
+    def _announce(self) -> None:
+        """Let a loader anywhere under the source know that its batches wait in our queues."""
+        outer, lanes = self._outer(), [ref(lane) for lane in self.audience.lanes]
+
+        def is_drained() -> bool:
+            states = (getattr(lane(), "state", FINISHED) for lane in lanes)
+            return all(s is FINISHED for s in states) and (outer is None or outer.is_drained())
+
+        turns.read_ahead_by.set(turns.ReadAhead(id(self.steward), is_drained, outer))
 
     def blocker(self) -> Condition | None:
         """Return what the next fetch has to wait for, if anything."""
@@ -241,6 +256,8 @@ class Producer:
     async def fetch(self, driver: Driver) -> None:
         """Open the source, or read one batch from it and send that."""
         if self.stage is UNOPENED:
+            if self._options.depth:  # so it has a context of its own
+                self._announce()
             with self.guard.starting() if driver.is_beside_the_step else _UNGUARDED:
                 return self._open()
         with self.audience.times.fetch, self.guard if driver.is_beside_the_step else _UNGUARDED:

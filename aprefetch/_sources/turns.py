@@ -6,7 +6,8 @@ the user's own affair, as they are with plain loops.
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
 from weakref import ref
 
 from .._sync import process
@@ -38,6 +39,15 @@ class Owner(Protocol):
         """Stop reading, and give the consumers this error after the batches so far."""
 
 
+class ReadAhead(NamedTuple):
+    """A pipeline that takes batches before its consumers ask for them."""
+
+    pipeline: int  # an id
+    is_drained: Callable[[], bool]
+    outer: "ReadAhead | None"  # another, which is its consumer
+
+
+read_ahead_by = ContextVar[ReadAhead | None]("read_ahead_by", default=None)  # where it reads
 changed = Condition()  # some owner has got out of its source
 _owners: dict[ref[Owner], int] = {}  # with the id of what each reads, oldest first
 process.child_resets += [_owners.clear, changed.waiters.clear]

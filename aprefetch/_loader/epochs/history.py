@@ -1,18 +1,28 @@
 """What a loader remembers between passes: which epoch comes next, and from where."""
 
 import contextlib
-import warnings
+import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
+from ..making.makers import dataset_attributes
+from ..making.resumable import Stateful, has_state
+from ..making.work import Progress, Snapshot
 from ..settings import EpochNote, Settings
-from . import rngs
+from . import released, rngs
+from .attributes import Attributes
+from .layout import describe, fitted
 from .ledger import Ledger
 from .plan import Past, Plan, plan
 from .position import Position
-from .state import own_generators
+from .sampling import sampler_attributes, unbatched
+from .state import VERSION, decode
+
+_TORCH = {"torch": rngs.GLOBALS["torch"]}
+_READ_AHEAD = (
+    "a stream or fan has read ahead of you in this loader, so its state would skip batches; make "
+    "the outermost one with checkpoint=True, and save that one's state_dict()"
+)
 
 
 class History:
@@ -27,17 +37,37 @@ class History:
     lasting_seed: int | None = None  # of a loaded state's persistent workers, until they start
     global_rng: Any = None  # stands in for torch's, after a load that did not restore it
     _ledger: Ledger | None = None
+    _older: Ledger | None = None  # a pass that was open when that one began
     _workers_seed: int | None = None  # of the persistent workers that run
     _is_told = False
+    _as_loaded: Any = None  # the counters, just after the load
+
+    @property
+    def first(self) -> dict[str, int]:
+        """What the samplers and the dataset held when they were first seen."""
+        first: dict[str, int] = vars(self).setdefault("_first", {})
+        return first
+
+    def attributes(self, settings: Settings) -> Attributes:
+        attributes = sampler_attributes(settings, self.first)
+        if "generators" not in self.first:
+            own = {k: v for k, v in attributes.generators().items() if k != "loader.generator"}
+            self.first["generators"] = rngs.mix(rngs.plain(rngs.save(own))) if own else 0
+        return attributes
+
+    def layout(self, settings: Settings) -> dict[str, Any]:
+        self.attributes(settings)
+        return describe(settings, self.first["generators"])
 
     def set_epoch(self, epoch: int) -> None:
-        resume, self.asked_for, self.epoch_was_set = self.resume, epoch, True
-        if resume is not None and epoch < resume.epoch:
-            warnings.warn(
-                f"set_epoch({epoch}) discards the state that was loaded, which is from epoch "
-                f"{resume.epoch}; start your loop at state['epoch']",
-                RuntimeWarning,
-                stacklevel=3,
+        self.refuse_to_discard(epoch)
+        self.asked_for, self.epoch_was_set = epoch, True
+
+    def refuse_to_discard(self, epoch: int) -> None:
+        if self.resume is not None and epoch < self.resume.epoch and not self._is_told:
+            raise ValueError(
+                f"set_epoch({epoch}) would discard the state that was loaded, which is from epoch "
+                f"{self.resume.epoch}; start your loop at state['epoch']"
             )
 
     def expect_epochs(self) -> None:
@@ -47,15 +77,42 @@ class History:
     def forget_loaded(self) -> None:
         self.resume = None
 
+    def checked(self, state: Any, settings: Settings) -> Position:
+        """Return the position that a state means for this loader, and change nothing."""
+        position = decode(state, self.attributes(settings).generators())
+        return fitted(position, settings, self.layout(settings))
+
     def load(self, position: Position, settings: Settings) -> None:
-        rngs.restore(own_generators(settings), position.generators)
-        if position.rank != settings.rank():  # whose workers must not share that rank's seeds
-            seed = position.base_seed and rngs.mix(position.base_seed, settings.rank()) >> 1
-            position = position._replace(base_seed=seed, global_rng=None)
-        self.resume, self._ledger, self.asked_for = position, None, None
+        samplers, dataset = self.attributes(settings), self._local_dataset(settings)
+        samplers.restore(position.generators)
+        if position.sampler_epoch is not None:
+            settings.restore_sampler_epoch(position.sampler_epoch)
+        for progress in position.workers if not position.layout["num_workers"] else ():
+            progress = progress if progress.is_past else progress.start or progress
+            dataset.restore((progress.state and progress.state.attributes) or {})
+        self._as_loaded = samplers.counters() | dataset.counters()
+        self.resume, self._ledger, self._older, self.asked_for = position, None, None, None
         self.global_rng = position.global_rng
         self.epoch_was_set = position.epoch_was_set
         self.lasting_seed = self._workers_seed = position.base_seed if settings.persistent else None
+
+    def told(self, settings: Settings) -> dict[str, int]:
+        """Return the counters that the user has set since the load, as `set_epoch` does."""
+        now = self.attributes(settings).counters() | self._local_dataset(settings).counters()
+        before = self._as_loaded or now
+        is_asked = self.asked_for is not None
+        return {
+            key: value
+            for key, value in now.items()
+            if value != before.get(key) or (is_asked and key.endswith("epoch"))
+        }
+
+    def migrate(self, settings: Settings) -> None:
+        """Bring up to date one that release 0.2.0 pickled."""
+        if self.resume is not None:
+            names = released.in_old_order(self.attributes(settings).generators())
+            self.resume = released.migrated(self.resume, names, self.layout(settings))
+            self.global_rng = None if self.global_rng is None else bytes(self.global_rng)
 
     def finish_epoch(self) -> None:
         """Count the loaded epoch as over, though it may have been left early."""
@@ -72,10 +129,9 @@ class History:
         past = Past(self.resume, last, was_read, self.asked_for, is_told)
         return plan(past, settings.sampler_epoch())
 
-    def last_position(self) -> Position | None:
-        return None if self._ledger is None else self._ledger.position()
-
     def begin(self, ledger: Ledger, workers_seed: int | None) -> None:
+        older = self._followed()
+        self._older = older if older is not None and not older.is_closed else None
         self._ledger, self.resume, self.asked_for = ledger, None, None
         if workers_seed is not None:
             self.lasting_seed, self._workers_seed = None, workers_seed
@@ -84,9 +140,10 @@ class History:
         """Return what a copy of the loader starts with. A pass that is under way counts as over."""
         copy = History()
         if self._ledger or self.resume or self.asked_for is not None:
-            copy.resume = self.position(settings)
+            copy.resume = self.position(settings, 0)
             copy.global_rng, copy.epoch_was_set = self.global_rng, self.epoch_was_set
-            if self.resume is None:
+            if self.resume is None:  # the copy's sampler and dataset are where ours are
+                copy.resume = copy.resume._replace(sampler=None, workers=(), drawn=-1)
                 copy.finish_epoch()
         return copy
 
@@ -97,38 +154,32 @@ class History:
             yield
             return
         with rngs.globals_restored():
-            rngs.restore([torch.default_generator], [self.global_rng])
+            rngs.load(_TORCH, {"torch": self.global_rng})
             yield
-            (self.global_rng,) = rngs.states_of([torch.default_generator])
+            self.global_rng = rngs.save(_TORCH)["torch"]
 
     def notice_restored_rng(self) -> None:
-        if self.resume and rngs.plain(self.global_rng) == torch.get_rng_state().tolist():
+        if self.resume and rngs.plain(self.global_rng) == rngs.plain(rngs.save(_TORCH)["torch"]):
             self.global_rng = None
 
-    def position(self, settings: Settings) -> Position:
-        position = self._position(settings)
-        if settings.seed is not None or settings.generator is not None:
-            return position
-        rng = self.global_rng
-        return position._replace(global_rng=torch.get_rng_state().numpy() if rng is None else rng)
-
-    def _position(self, settings: Settings) -> Position:
-        ledger, resume = self._ledger, self.resume
+    def position(self, settings: Settings, lag: int | None = None) -> Position:
+        """Return where the consumer stands, or where we stood `lag` batches ago."""
+        ledger, resume = self._followed(), self.resume
         if resume is not None and self.asked_for in (None, resume.epoch):
             return resume
-        if resume is not None and resume.has_begun():
-            return resume._replace(finished=True)  # its generators have yet to be advanced
-        if ledger is not None and self.asked_for is None:
-            position = ledger.position()
-            same = (position.sampler_epoch, ledger.sampler_epoch)
-            moved_on = settings.sampler_epoch() not in same and ledger.was_read()
-            if not (moved_on or ledger.is_over()):
-                if position.has_begun() or settings.seed is not None:
-                    return position._replace(draws=list(position.draws))
-                return self.origin(settings, self.plan(settings), position.base_seed)
-            if settings.recipe.iterable:  # the dataset's own state may matter to the next epoch
-                return position._replace(finished=True)
-        return self.origin(settings, self.plan(settings), self._workers_seed)
+        if resume is not None:  # its samplers and dataset have yet to be brought past it
+            later = self.plan(settings)
+            moved = resume._replace(epoch=later.epoch, key=later.key, is_told=later.is_told)
+            moved = moved._replace(sampler_epoch=settings.sampler_epoch(), epoch_was_set=True)
+            return resume._replace(finished=True) if resume.has_begun() else moved
+        if ledger is not None and self.asked_for is None and self._is_current(ledger, settings):
+            if lag is None and ledger.is_ahead_of_its_consumer():
+                raise RuntimeError(_READ_AHEAD)
+            if lag or not ledger.is_over():
+                return self._within(ledger, settings, lag)
+        planned = self.plan(settings)
+        origin = self.origin(settings, planned, self._workers_seed)
+        return origin._replace(sampler=self.samplers_start(settings), workers=self._ends(settings))
 
     def origin(self, settings: Settings, planned: Plan, base_seed: int | None) -> Position:
         """Return the position at the start of an epoch, as things stand."""
@@ -140,5 +191,70 @@ class History:
             sampler_epoch=settings.sampler_epoch(),
             epoch_was_set=self.epoch_was_set,
             base_seed=base_seed,
-            generators=rngs.states_of(own_generators(settings)),
+            generators=self.attributes(settings).save(),
+            global_rng=self._global_rng(settings),
+            layout=self.layout(settings),
+            version=VERSION,
         )
+
+    def samplers_start(self, settings: Settings) -> Progress | None:
+        """Return the sampler's own state, as the last pass has left it."""
+        own = Stateful(unbatched(settings.index_sampler)).save()
+        return None if own is None else self._past(Snapshot(own=own))
+
+    def workers_ends(self, settings: Settings) -> tuple[Progress, ...]:
+        """Return where the last pass left the datasets of persistent workers."""
+        if self._ledger is None or not settings.persistent:
+            return ()
+        last = self._ledger.position(0)
+        is_same = last.layout["num_workers"] == settings.num_workers
+        return tuple(each.past() for each in last.workers) if is_same else ()
+
+    def _ends(self, settings: Settings) -> tuple[Progress, ...]:
+        dataset = settings.recipe.dataset
+        if settings.num_workers or not (settings.recipe.iterable or has_state(dataset)):
+            return self.workers_ends(settings)
+        own, attributes = Stateful(dataset).save(), self._local_dataset(settings).save()
+        return (self._past(Snapshot(own=own, attributes=attributes)),) if own or attributes else ()
+
+    def _past(self, saved: Snapshot) -> Progress:
+        ledger = self._ledger
+        given, ended = (int(ledger.was_read()), ledger.ended) if ledger else (0, False)
+        return Progress(given, saved._replace(batches=given), ended, is_past=True)
+
+    def _within(self, ledger: Ledger, settings: Settings, lag: int | None) -> Position:
+        position = ledger.position(lag, exact=True)
+        position = position._replace(draws=list(position.draws))
+        if self._ledger is not None and ledger is not self._ledger:
+            position = position._replace(latest_key=self._ledger.origin.seed_key())
+        if position.has_begun():
+            return position._replace(global_rng=self._global_rng(settings))
+        if settings.num_workers or ledger.was_read():
+            return position
+        sampler = position.sampler or self.samplers_start(settings)
+        return position._replace(sampler=sampler)
+
+    def _followed(self) -> Ledger | None:
+        """Return the pass that gave the last batch, or one that a finished peek interrupted."""
+        older, newer = self._older, self._ledger
+        if older is None or newer is None:
+            return newer
+        is_peek = newer.is_closed and not older.is_closed and newer.given <= older.given
+        return older if is_peek or older.given_at > newer.given_at > 0 else newer
+
+    def _is_current(self, ledger: Ledger, settings: Settings) -> bool:
+        """Tell whether the next pass is not yet in sight."""
+        if not ledger.was_read():
+            return not ledger.is_closed or ledger.origin.has_begun()
+        return settings.sampler_epoch() in (ledger.origin.sampler_epoch, ledger.sampler_epoch)
+
+    def _global_rng(self, settings: Settings) -> Any:
+        if settings.seed is not None or settings.generator is not None:
+            return None
+        return rngs.save(_TORCH)["torch"] if self.global_rng is None else self.global_rng
+
+    def _local_dataset(self, settings: Settings) -> Attributes:
+        return dataset_attributes(settings.recipe, self.first)
+
+
+released.alias_modules(sys.modules[__name__])

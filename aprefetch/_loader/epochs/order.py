@@ -5,7 +5,6 @@ with the step. With `seed`, and when a saved epoch is drawn again, those RNGs ar
 """
 
 import copy
-import marshal
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sized
@@ -18,46 +17,121 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from ..._batch.digest import digest_of
 from ..._sources.reader import END
 from ..._sources.traits import has_stock_order
-from ..making.work import Work
-from ..settings import Settings
+from ..making.resumable import Resumable, Spacing, Stateful
+from ..making.work import Progress, Snapshot, Work
+from ..settings import Settings, length_of
 from . import rngs
+from .attributes import Attributes
 from .position import Position
-from .state import own_generators
+from .released import as_version_1_digested
+from .sampling import Sampling
 
 _SHUFFLERS = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
 _REPEATABLE = (data.SequentialSampler, data.DistributedSampler, list, tuple, range)
 
 
-class Order:
+Iterate = Callable[[bytes | None], Iterator[Any]]  # an epoch's batches, from a sampler's own state
+
+
+class Tally:
+    """What has been drawn in one pass. The ledger reads it, and it keeps no iterator alive."""
+
+    def __init__(
+        self,
+    ) -> None:
+        self.drawn = 0
+        self.is_drawing = self.ran_out = False
+        self.snapshots: dict[int, Snapshot] = {}  # by their batches
+        self.latest = Snapshot()  # without the sampler's state
+        self.on_demand: Stateful | None = None
+
+
+class Order(Resumable[Work]):
     """The batches of one epoch, as `Work`."""
 
-    def __init__(self, settings: Settings, key: tuple[int, ...], batches: Iterator[Any]) -> None:
+    _fresh_tries = 2  # a sampler that the user's code has resumed starts from 0 the second time
+
+    def __init__(
+        self, settings: Settings, origin: Position, sampling: Sampling, iterate: Iterate
+    ) -> None:
+        super().__init__(sampling.stateful)
         seed = settings.seed
-        self._key = None if seed is None else rngs.mix(seed, *key, settings.rank())
-        self._batches, self._batched = batches, settings.recipe.batched
-        self._to_skip = settings.skipped
-        self._number = self._position = self.digest = 0  # of what has been drawn
+        self._key = None if seed is None else rngs.mix(seed, *origin.seed_key(), settings.rank())
+        self._settings, self._origin, self._sampling = settings, origin, sampling
+        self._iterate, self._batched = iterate, settings.recipe.batched
         self._left_out: dict[int, Callable[[Work], None]] = {}
+        self._spacing: Spacing | None = None
+        self.tally = Tally()
         self.watch: Callable[[], AbstractContextManager[None]] = nullcontext  # goes around draws
+
+    def open(self, saved: Snapshot | None = None) -> None:
+        super().open(saved)
+        self._batches: Iterator[Any] = iter(())  # the last one's clean-up comes first
+        self._batches = self._iterate(saved and saved.own)
+        self._to_skip = 0 if self.batches else self._settings.skipped
+        self._position = saved.samples if saved and self.batches else self._origin.dealt
+        self.tally.ran_out, self.tally.drawn = False, self.batches
+        self.tally.latest = (saved or Snapshot())._replace(own=None)
+
+    def length(self) -> int | None:
+        return length_of(self._sampling.sampler)
+
+    def keep_state(self, *, on_demand: bool) -> None:
+        if not has_stock_order(self._sampling.sampler):
+            self.tally.on_demand = self.stateful if on_demand else None
+            self._spacing = None if on_demand else Spacing()
 
     def take(self) -> Work | None:
         with self.watch():
-            while (work := self._draw()) is not None and work.number in self._left_out:
+            while (work := self._next()) is not None and work.number in self._left_out:
                 self._left_out[work.number](work)
         return work
 
-    def skip(self, count: int | None) -> int:
-        """Pass over so many batches, or all, loading nothing. Return how many have been drawn."""
-        while (count is None or self._number < count) and self.take() is not None:
+    def skip(self, count: int) -> None:
+        """Draw, loading nothing, until so many batches have been drawn."""
+        while self.batches < count and self._read() is not None:
             pass
-        return self._number
 
     def leave_out(self, numbers: tuple[int, ...], passed: Callable[[Work], None]) -> None:
         self._left_out = dict.fromkeys(numbers, passed)
 
-    def _draw(self) -> Work | None:
+    def go_to(self, progress: Progress) -> bool:
+        """A state says nothing of the global generators, so a replay is safer if it uses them."""
+        pristine = self.stateful.save() if progress.state else None
+        found = super().go_to(progress._replace(state=None) if progress.ended else progress)
+        batches, is_saved = self._batches, progress.state is not None
+        if progress.ended and is_saved and not found:  # at its end, the state is the next epoch's
+            self.follow(progress)
+            self._batches, self.batches, self.digest = (
+                iter(()),
+                progress.batches,
+                progress.digest or 0,
+            )
+            self.tally.ran_out = True
+            return True
+        if found and is_saved and isinstance(batches, _Lazily) and batches.has_drawn():
+            return self._replay_all(progress, pristine) or self._go_on_with_the_users(progress)
+        return found
+
+    def _go_on_with_the_users(self, progress: Progress) -> bool:
+        if self._settings.seed is None:
+            self._iterate = self._sampling.iterate
+        return self._replay(progress.state, progress)
+
+    def _next(self) -> Work | None:
+        work = self._held.pop() if self._held else self._read()
+        if work is not None and self._spacing is not None and self.stateful.has_state():
+            is_last = self.tally.ran_out
+            if own := self.stateful.save() if is_last else self._spacing.save(self.stateful):
+                self.tally.snapshots[self.batches] = self.tally.latest._replace(own=own)
+        return work
+
+    def _read(self) -> Work | None:
+        tally = self.tally
+        tally.is_drawing = True
         while (indices := next(self._batches, END)) is not END:
             indices = _own(indices)
             if self._batched and not isinstance(indices, Sized):
@@ -67,41 +141,40 @@ class Order:
             if self._to_skip:
                 self._to_skip -= 1
                 continue
-            self.digest = zlib.crc32(
-                _as_bytes(indices if self._batched else [indices]), self.digest
-            )
-            self._number += 1
-            return Work(self._number - 1, indices, size, position, self.digest, self._key)
+            self.digest = self._digested(indices if self._batched else [indices])
+            tally.drawn = self.batches = self.batches + 1
+            tally.latest = Snapshot(self.batches, self.digest, self._position)
+            tally.ran_out, tally.is_drawing = self._sampling.is_last(indices), False
+            return Work(self.batches - 1, indices, size, position, self.digest, self._key)
+        tally.ran_out, tally.is_drawing = True, False
         return None
 
-
-def as_pytorch_draws(settings: Settings, draws: list[Any]) -> Iterator[Any]:
-    """Iterate the sampler, and note in `draws` the RNG states that would repeat it."""
-    generators = [*own_generators(settings), *rngs.global_generators()]
-    draws.append(rngs.states_of(generators))
-    batches = iter(settings.index_sampler)
-    return _Lazily(lambda: draws.append(rngs.states_of(generators)), batches, nullcontext())
-
-
-def drawn_again(settings: Settings, position: Position) -> Iterator[Any]:
-    generators, apart = [*own_generators(settings), *rngs.global_generators()], rngs.Apart()
-    with apart:
-        rngs.restore(generators, position.draws[0])
-        batches = iter(settings.index_sampler)
-    before = partial(rngs.restore, generators, position.draws[-1])
-    return _Lazily(before, batches, apart, once=has_stock_order(settings.index_sampler))
+    def _digested(self, indices: Any) -> int:
+        try:
+            return zlib.crc32(array("q", indices).tobytes(), self.digest)
+        except (TypeError, OverflowError):
+            if self._origin.version > 1:
+                return digest_of(list(indices), self.digest)
+            return zlib.crc32(as_version_1_digested(indices), self.digest)
 
 
-def seeded(settings: Settings, key: tuple[int, ...]) -> Iterator[Any]:
-    """The rank is no part of the shuffle, so that ranks can take shares of one order."""
-    seed = rngs.mix(settings.seed, *key, "order")
-    if (sampler := _stock_copy(settings.index_sampler, seed, None)) is not None:
-        return chain(sampler)
-    with (apart := rngs.Apart()) as is_apart:
-        if is_apart:
-            rngs.seed_globals(seed, 0)
-        batches = iter(settings.index_sampler)
-    return _Lazily(lambda: None, batches, apart)
+def as_pytorch_draws(sampling: Sampling, attributes: Attributes, draws: list[Any]) -> Iterator[Any]:
+    """Iterate the sampler, and note in `draws` what would repeat it."""
+    draws.append(attributes.save() | rngs.save())
+    batches = sampling.iterate(None)
+    return _Lazily(lambda: draws.append(attributes.save() | rngs.save()), batches, nullcontext())
+
+
+def again(settings: Settings, origin: Position, attributes: Attributes) -> Order:
+    """Return an epoch's order, unopened, as it follows from its seed or from what was noted."""
+    sampling = Sampling(settings, origin.dealt)
+    if settings.seed is not None:
+        iterate = partial(_seeded, settings, origin, sampling, attributes)
+    elif origin.draws:
+        iterate = partial(_drawn_again, origin, sampling, attributes)
+    else:
+        return Order(settings, origin, sampling, sampling.iterate)
+    return Order(settings, origin, sampling, iterate)
 
 
 def following(settings: Settings, key: tuple[int, ...]) -> Order | None:
@@ -109,8 +182,44 @@ def following(settings: Settings, key: tuple[int, ...]) -> Order | None:
     epoch = key[0] + 1
     follows = settings.sampler_epoch() == key[0]
     seed = rngs.mix(settings.seed, epoch, "order")
-    sampler = _stock_copy(settings.index_sampler, seed, epoch if follows else None)
-    return None if sampler is None else Order(settings, (epoch,), chain(sampler))
+    if (sampler := _stock_copy(settings.index_sampler, seed, epoch if follows else None)) is None:
+        return None
+    order = Order(settings, Position(epoch), Sampling(settings), lambda _: chain(sampler))
+    order.open()
+    return order
+
+
+def _drawn_again(
+    origin: Position, sampling: Sampling, attributes: Attributes, own: bytes | None
+) -> Iterator[Any]:
+    def restore(saved: dict[str, Any], *, whole: bool) -> None:
+        rngs.load(rngs.GLOBALS, saved)
+        attributes.restore(saved if whole else {})
+
+    with (apart := rngs.Apart()):
+        restore(origin.draws[0], whole=True)
+        batches = sampling.iterate(own)
+    before = partial(restore, origin.draws[-1], whole=own is None and len(origin.draws) > 1)
+    return _Lazily(before, batches, apart, once=has_stock_order(sampling.sampler))
+
+
+def _seeded(
+    settings: Settings,
+    origin: Position,
+    sampling: Sampling,
+    attributes: Attributes,
+    own: bytes | None,
+) -> Iterator[Any]:
+    """The rank is no part of the shuffle, so that ranks can take shares of one order."""
+    seed = rngs.mix(settings.seed, *origin.seed_key(), "order")
+    if (sampler := _stock_copy(sampling.sampler, seed, None)) is not None:
+        return chain(sampler)
+    attributes.restore(origin.generators)
+    with (apart := rngs.Apart()) as is_apart:
+        if is_apart:
+            rngs.seed_globals(seed, 0)
+        batches = sampling.iterate(own)
+    return _Lazily(lambda: None, batches, apart)
 
 
 class _Lazily:
@@ -122,6 +231,7 @@ class _Lazily:
         """With `once`, only the first draw needs `around`."""
         self._before: Callable[[], object] | None = before
         self._batches, self._around, self._once = batches, around, once
+        self._first: dict[str, Any] | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -131,7 +241,13 @@ class _Lazily:
             if (before := self._before) is not None:
                 self._before, self._around = None, nullcontext() if self._once else self._around
                 before()
+                self._first = rngs.save() if isinstance(self._around, rngs.Apart) else None
             return next(self._batches)
+
+    def has_drawn(self) -> bool:
+        """Tell whether the sampler has used the global generators, which were kept apart."""
+        now = getattr(self._around, "states", None)
+        return bool(now and self._first and rngs.changed(self._first, now))
 
 
 def _stock_copy(sampler: Any, key: int, epoch: int | None) -> Any:
@@ -154,13 +270,3 @@ def _own(indices: Any) -> Any:
     if isinstance(indices, list | np.ndarray):
         return copy.copy(indices)
     return indices.clone() if isinstance(indices, torch.Tensor) else indices
-
-
-def _as_bytes(indices: Any) -> bytes:
-    try:
-        return array("q", indices).tobytes()
-    except (TypeError, OverflowError):
-        try:
-            return marshal.dumps(indices, 2)  # later versions depend on reference counts
-        except ValueError:  # objects, whose bytes need not be the same in another process
-            return b"?"

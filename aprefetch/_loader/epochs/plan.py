@@ -22,7 +22,7 @@ class Plan(NamedTuple):
     key: tuple[int, ...]
     is_told: bool
     resumes: Position | None = None  # it goes on from here
-    follows: Position | None = None  # or comes after this loaded epoch
+    follows: Position | None = None  # or comes after this, which was loaded
     is_empty: bool = False  # the user's loop repeats the number of a finished epoch
 
 
@@ -43,7 +43,8 @@ def plan(past: Past, sampler_epoch: int | None) -> Plan:
     if loaded is None:
         return fresh
     if not loaded.has_begun():
-        return fresh._replace(key=loaded.seed_key()) if fresh.epoch == loaded.epoch else fresh
+        key = loaded.seed_key() if fresh.epoch == loaded.epoch else fresh.key
+        return fresh._replace(key=key, follows=loaded)
     if fresh.epoch < loaded.epoch:
         return fresh
     # The sampler may have been set to the very number that passes had been counted to.

@@ -17,18 +17,23 @@ class Position(NamedTuple):
     sampler_epoch: int | None = None
     epoch_was_set: bool = False
     base_seed: int | None = None
-    generators: Any = ()  # the states of the loader's and the samplers' own, before the epoch
-    draws: Any = ()  # of those and the global ones, before `iter()` and before the first index
+    generators: Any = ()  # the samplers' `Attributes`, before the epoch
+    draws: Any = ()  # those and the global generators, before `iter()` and before the first index
     global_rng: Any = None  # torch's, when the state was saved, if later epochs draw from it
-    workers: tuple[Progress, ...] = ()  # of an iterable dataset
+    workers: tuple[Progress, ...] = ()  # of each copy of an iterable or stateful dataset
     turn: int = 0  # the worker whose batch is next
     # Seeds the epoch. Its first number counts passes, and a second is the last epoch that was set.
     key: tuple[int, ...] = ()
     latest_key: tuple[int, ...] = ()  # of the last pass to begin, if that is a later one
     is_told: bool = False  # something sets the epochs, so passes are not counted as such
+    sampler: Progress | None = None  # of one with a state of its own
+    drawn: int = 0  # batches that the sampler has given, with those read ahead
+    dealt: int = 0  # samples that all ranks had had when the rest was dealt out anew
+    layout: Any = None  # the settings that give all this its meaning
+    version: int = 1  # of the state that began this epoch, which decides how indices are digested
 
     def seed_key(self) -> tuple[int, ...]:
         return self.key or (self.epoch,)
 
     def has_begun(self) -> bool:
-        return bool(self.batch or self.ahead or self.finished or len(self.draws) == 2)
+        return bool(self.batch or self.ahead or self.finished or self.dealt or len(self.draws) == 2)

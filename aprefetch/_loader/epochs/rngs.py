@@ -1,10 +1,13 @@
 """Save, restore and seed random number generators."""
 
+import base64
 import contextlib
 import copy
 import hashlib
+import pickle
 import random
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,24 +19,20 @@ SEEDS = "seeds the global generators"
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
-def global_generators() -> list[Any]:
-    return [torch.default_generator, random, np.random]
+GLOBALS: dict[str, Any] = {"torch": torch.default_generator, "random": random, "numpy": np.random}
 
 
-def generators_in(holders: Iterable[Any]) -> list[Any]:
-    """Return the generators among some objects' attributes."""
-    values = (value for holder in holders for value in getattr(holder, "__dict__", {}).values())
-    return [value for value in values if isinstance(value, GENERATORS)]
+def save(generators: dict[str, Any] = GLOBALS) -> dict[str, Any]:
+    return {name: _get(generator) for name, generator in generators.items()}
 
 
-def states_of(generators: Iterable[Any]) -> list[Any]:
-    return [_get(generator) for generator in generators]
-
-
-def restore(generators: Iterable[Any], states: Iterable[Any]) -> None:
-    for generator, state in zip(generators, states, strict=True):
+def load(generators: dict[str, Any], states: dict[str, Any]) -> None:
+    """Restore those generators that have a state there."""
+    for name in generators.keys() & states.keys():
+        generator, state = generators[name], states[name]
         if isinstance(generator, torch.Generator):
-            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+            raw = zlib.decompress(base64.b64decode(state)) if isinstance(state, str) else state
+            generator.set_state(torch.frombuffer(bytearray(raw), dtype=torch.uint8))
         elif isinstance(generator, np.random.Generator):
             generator.bit_generator.state = state
         elif hasattr(generator, "setstate"):
@@ -42,15 +41,20 @@ def restore(generators: Iterable[Any], states: Iterable[Any]) -> None:
             generator.set_state(state)
 
 
-def check(generators: list[Any], states: Iterable[Any]) -> None:
+def check(generators: dict[str, Any], states: dict[str, Any]) -> None:
     """Raise if the states do not fit, and change nothing."""
     stand_ins = {id(random): random.Random(), id(np.random): np.random.RandomState()}
-    restore([stand_ins.get(id(each)) or copy.deepcopy(each) for each in generators], states)
+    load({k: stand_ins.get(id(v)) or copy.deepcopy(v) for k, v in generators.items()}, states)
+
+
+def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """Name the global generators that were used between two calls of `save`."""
+    return [name for name in after if pickle.dumps(after[name]) != pickle.dumps(before[name])]
 
 
 def _get(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy()
+        return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if hasattr(generator, "getstate"):
@@ -60,6 +64,8 @@ def _get(generator: Any) -> Any:
 
 def plain(state: Any) -> Any:
     """Return states as lists and numbers, which `torch.load` takes with its defaults."""
+    if isinstance(state, bytes):  # torch's, which is half zeros
+        return base64.b64encode(zlib.compress(state, 1)).decode()
     if isinstance(state, np.ndarray):
         return state.tolist()
     if isinstance(state, dict):
@@ -72,34 +78,34 @@ def plain(state: Any) -> Any:
 
 @contextlib.contextmanager
 def globals_restored() -> Iterator[None]:
-    saved = states_of(global_generators())
+    saved = save()
     try:
         yield
     finally:
-        restore(global_generators(), saved)
+        load(GLOBALS, saved)
 
 
 class Apart:
     """Global generators of some code's own: they are swapped in for each `with`, and out again."""
 
-    def __init__(self, states: list[Any] | None = None) -> None:
+    def __init__(self, states: dict[str, Any] | None = None) -> None:
         self.states = states  # with None, the code starts from the trainer's
-        self._trainers: list[Any] | None = None
+        self._trainers: dict[str, Any] | None = None
 
     def __enter__(self) -> bool:
         """Return False if the user wants this thread beside the step, so nothing can be swapped."""
         if not announce(SEEDS):
             return False
-        self._trainers = states_of(global_generators())
+        self._trainers = save()
         if self.states is not None:
-            restore(global_generators(), self.states)
+            load(GLOBALS, self.states)
         return True
 
     def __exit__(self, *_: object) -> None:
         trainers, self._trainers = self._trainers, None
         if trainers is not None:
-            self.states = states_of(global_generators())
-            restore(global_generators(), trainers)
+            self.states = save()
+            load(GLOBALS, trainers)
 
 
 def mix(*parts: object) -> int:

@@ -1,231 +1,256 @@
 """Make the batches of one copy of an iterable dataset, from its start or from where it was."""
 
 import contextlib
-import copy
-import inspect
-import pickle
 import time
-from collections import deque
 from typing import Any
 
-from ..._frameworks.huggingface import forget_loaded_state
+from ..._batch.digest import digest_of
+from ..._frameworks import huggingface
 from ..._sources.reader import END, Interrupted
 from ..._sync import stopping
-from ..._sync.overlap import Trust
 from ..._transport.collate import Space, collate_into
+from ..epochs import rngs
+from ..epochs.attributes import Attributes
 from ..settings import Recipe
-from .async_reads import AsyncReads
-from .reads import Read, Reads
-from .work import NEXT, Maker, Outcome, Progress
-
-_AHEAD = 2  # batches that an async dataset is read ahead by
+from .resumable import Resumable, Spacing, Stateful
+from .work import Outcome, Progress, Snapshot, Start
 
 
-def has_state(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+class NotRepeated(RuntimeError):
+    """A replay gave other batches."""
+
+    @classmethod
+    def after(cls, progress: Progress) -> "NotRepeated":
+        return cls(
+            f"the dataset's first {progress.batches} batches are not those that it gave before, so "
+            "it cannot go on from there; make its samples depend only on the epoch, pass seed= if "
+            "it draws from the global generators, or give it state_dict and load_state_dict"
+        )
 
 
-class IterableFetcher:
-    """One iteration of the dataset."""
+class IterableFetcher(Resumable[Outcome]):
+    """One pass over the dataset.
 
-    reads: Reads | None = None
+    In a worker, or with `seed`, the global generators are the dataset's, and part of a snapshot.
+    Otherwise it shares them with the step, and only their states at the start are of any use.
+    """
 
     def __init__(
-        self, recipe: Recipe, space: Space | None, start: Progress, trust: Trust | None
+        self, recipe: Recipe, space: Space | None, attributes: Attributes, seeded: Any
     ) -> None:
-        self._trust = trust
-        self._recipe, self._space = recipe, space
+        """`seeded` has the states that a new worker's generators have, or is None elsewhere."""
+        super().__init__(Stateful(recipe.dataset))
+        self._recipe, self._space, self._attributes = recipe, space, attributes
         self._size = (recipe.batch_size or 1) if recipe.batched else 1
-        self._batches, self._ended = start.batches, start.ended
-        self._state = start.state
-        self._to_replay = 0 if start.state or start.ended else start.batches
-        self._may_be_spent = bool(start.state) and not start.batches  # it is the last epoch's
-        self._is_loaded = False
+        self._seeded, self._is_worker = seeded, seeded is not None
+        self._apart: Any = contextlib.nullcontext()
         self._iterator: Any = None
-        if not start.ended:
-            self._open()
+        self._spacing = Spacing()
+        self._ended = self._is_reading = self._is_replaying = self._on_demand = False
+        self._state: Snapshot | None = None
+        self._start = Progress(is_past=True)
+        self._unproved: Snapshot | None = None
+        self._sent: tuple[Any, Any] = (None, None)
+        self._watched: dict[str, Any] | None = None  # the shared generators, at the start
+
+    def begin(self, start: Start, last: Progress | None) -> None:
+        """`last` is where this copy's previous pass left it."""
+        progress = start.progress
+        self._on_demand = start.on_demand and not self._recipe.is_async
+        if start.seed is not None and not self._is_worker:
+            self._apart = rngs.Apart()
+        if progress is not None and not progress.is_past:
+            return self._resume(start, progress)
+        if progress is not None:
+            with self._replaying(), self._apart_from_the_step():
+                self.follow(progress)
+            self._attributes.restore(start.told or {})
+        before = (progress or last or Progress())._replace(start=None, is_past=True)
+        with self._apart:
+            self._seed(start.seed)
+            saved = before.state or Snapshot()
+            saved = saved._replace(rngs=self._used_rngs(), attributes=self._attributes.save())
+            self._start = before._replace(state=saved)
+            self._watched = rngs.save() if self._seeded is None else None
+            return self.open()
 
     def fetch(self) -> Outcome:
-        while self._to_replay:
-            self._to_replay, self._batches = self._to_replay - 1, self._batches - 1
-            self._fetch()
-        return self._fetch()
+        made = self._held
+        if not made:
+            if self.batches == 1 and self._seeded is None and self.stateful.has_state():
+                self._watched = rngs.save()
+            with self._apart:
+                made.append(self._make())
+        if self._watched is not None:
+            self._note_shared_draws(self._watched)
+        progress = self.progress()
+        if self._is_worker:
+            sent, self._sent = self._sent, (progress.state, progress.start)
+            progress = progress._replace(
+                state=None if progress.state is sent[0] else progress.state,
+                start=None if progress.start is sent[1] else progress.start,
+            )
+        made[0].progress = progress
+        return made.pop()
+
+    def progress(self) -> Progress:
+        return Progress(self.batches, self._state, self._ended, self.digest, self._start)
+
+    def progress_now(self) -> Progress | None:
+        if self._is_reading or self._held or not self._on_demand:
+            return None
+        if (own := self.stateful.save()) is not None or self._ended:
+            self._state = Snapshot(self.batches, self.digest, 0, own, None, self._attributes.save())
+        return self.progress()
+
+    def follow(self, past: Progress) -> None:
+        if not huggingface.is_stream(self._recipe.dataset):  # each pass over which starts afresh
+            super().follow(past)
+        if not (past.state and past.state.own) and past.batches and not past.ended:
+            self._rewind(past.start)  # it has counted the pass, if it counts them as they begin
+            self.open()
+            self._read()
+        self.close_iterator()
+
+    def open(self, saved: Snapshot | None = None) -> None:
+        super().open(saved)
+        self.close_iterator()
+        self._ended = False
+        if saved is not None and saved.rngs:
+            rngs.load(rngs.GLOBALS, saved.rngs)
+        self._iterate(saved and saved.own)
+
+    def close_iterator(self) -> None:
+        self._iterator = None
 
     def close(self) -> None:
         self._iterator = None
 
-    def _fetch(self) -> Outcome:
-        outcome, recipe = Outcome(), self._recipe
-        cpu, wall = time.thread_time(), time.perf_counter()
+    def interrupt(self) -> None:
+        pass
+
+    def _resume(self, start: Start, progress: Progress) -> None:
+        self._state, self._start = progress.state, progress.start or self._start
+        saved = self._start.state
+        is_drawn_again = saved is not None and saved.rngs and start.seed is None
+        with self._replaying(), self._apart_from_the_step() if is_drawn_again else self._apart:
+            self._seed(start.seed)
+            if progress.ended:
+                self._rewind(self._start)
+                self.follow(progress)
+                self.batches, self.digest = progress.batches, progress.digest or 0
+                self._ended = True
+            elif not self.go_to(progress):
+                raise NotRepeated.after(progress)
+        if progress.state and progress.state.own and huggingface.is_stream(self._recipe.dataset):
+            if not (self._held or self._ended):
+                self._held.append(self._make())
+            huggingface.forget_loaded_state(self._recipe.dataset)
+
+    @contextlib.contextmanager
+    def _replaying(self) -> Any:
+        self._is_replaying = True
         try:
-            samples = [] if self._ended else self._take()
+            yield
+        finally:
+            self._is_replaying = False
+
+    def _apart_from_the_step(self) -> Any:
+        return contextlib.nullcontext() if self._is_worker else rngs.Apart()
+
+    def _seed(self, seed: int | None) -> None:
+        if seed is not None:
+            rngs.seed_globals(seed, 0)
+            self._seeded = rngs.save()
+
+    def _used_rngs(self) -> dict[str, Any] | None:
+        if self._seeded is None:
+            return None
+        now = rngs.save()
+        return {name: now[name] for name in rngs.changed(self._seeded, now)} or None
+
+    def _note_shared_draws(self, before: dict[str, Any]) -> None:
+        """A dataset that has drawn in this batch is opened from the states before it again.
+
+        One with a state, which draws in its second batch too, goes on with the user's generators.
+        """
+        self._watched, saved = None, self._start.state
+        if saved is not None and (used := rngs.changed(before, rngs.save())):
+            states = {name: before[name] for name in used} if self.batches <= 1 else None
+            self._start = self._start._replace(state=saved._replace(rngs=states))
+
+    def _restore(self, saved: Snapshot) -> None:
+        self.close_iterator()  # whose clean-up may change the dataset
+        self._attributes.restore(saved.attributes or {})
+        rngs.load(rngs.GLOBALS, (self._seeded or {}) | (saved.rngs or {}))
+
+    def _read(self) -> Outcome | None:
+        made = [self._make()]
+        return None if made[0].exhausted else made.pop()
+
+    def _make(self) -> Outcome:
+        outcome, recipe, own = Outcome(), self._recipe, None
+        cpu, wall = time.thread_time(), time.perf_counter()
+        self._is_reading, was_over = True, self._ended
+        try:
+            samples, own = ([], None) if was_over else self._take()
             self._ended = len(samples) < self._size
             if not samples or (self._ended and recipe.drop_last):
                 outcome.exhausted = True
             else:
+                if not recipe.stacks:  # another collate function may draw, or change the samples
+                    self.digest = digest_of(samples, self.digest)
                 outcome.batch = self._collate(samples if recipe.batched else samples[0])
+                if recipe.stacks:
+                    self.digest = digest_of(outcome.batch, self.digest)
         except Interrupted:
             raise
         except Exception as error:
             outcome.error = error
-        self._batches += not outcome.exhausted
-        outcome.progress = Progress(self._batches, self._state, self._ended)
+        self.batches += not outcome.exhausted
+        self._is_reading = False
+        if not (was_over or self._is_replaying):
+            self._keep(own)
         outcome.cpu, outcome.wall = time.thread_time() - cpu, time.perf_counter() - wall
         try:
             return outcome
         finally:
             del outcome  # or it would make a cycle with the traceback of its error
 
+    def _keep(self, own: bytes | None) -> None:
+        """Only a replay shows how to restore generators, so such a snapshot waits for one batch."""
+        self._state, self._unproved = self._unproved or self._state, None
+        if self.batches == 1 and self._on_demand and self._used_rngs():
+            self._on_demand = False
+        if own is not None or (self._ended and not self._on_demand):
+            used, attributes = self._used_rngs(), self._attributes.save()
+            saved = Snapshot(self.batches, self.digest, 0, own, used, attributes)
+            if used and not self._ended:
+                self._unproved = saved
+            else:
+                self._state = saved
+
+    def _own_if_due(self, has_ended: bool) -> bytes | None:
+        if self._on_demand or self._is_replaying or not self.stateful.has_state():
+            return None
+        if has_ended:
+            return self.stateful.save() if self._recipe.outlasts else None
+        if huggingface.is_stream(self._recipe.dataset):  # a shuffled one cannot be replayed
+            return self.stateful.save()
+        return self._spacing.save(self.stateful)
+
     def _collate(self, samples: Any) -> Any:
         if self._space is None:
             return self._recipe.collate_fn(samples)
         return collate_into(self._space, self._recipe.collate_fn, samples)
 
-    def _open(self) -> None:
-        self._begin(iter)
+    def _iterate(self, own: Any) -> None:
+        self._iterator = self.stateful.iterate(own)
 
-    def _begin(self, iterate: Any) -> None:
-        dataset, state = self._recipe.dataset, copy.deepcopy(self._state or {})
-        if "dataset" in state:
-            dataset.load_state_dict(state["dataset"])
-            self._is_loaded = True
-        self._iterator = iterate(dataset)
-        if "iterator" in state:
-            self._iterator.load_state_dict(state["iterator"])
-        holders = {"dataset": dataset, "iterator": self._iterator}
-        if self._iterator is dataset:
-            del holders["iterator"]
-        self._holders = {name: holder for name, holder in holders.items() if has_state(holder)}
-
-    def _take(self) -> list[Any]:
+    def _take(self) -> tuple[list[Any], bytes | None]:
+        """Return a batch's samples, and the dataset's state after them if one is due."""
         samples: list[Any] = []
         while len(samples) < self._size and (sample := next(self._iterator, END)) is not END:
             samples.append(sample)
             stopping.check()
-        if self._must_reopen(samples, iter):
-            return self._take()
-        self._state = self._save()
-        return samples
-
-    def _must_reopen(self, samples: list[Any], iterate: Any) -> bool:
-        if self._is_loaded:
-            self._is_loaded = False
-            forget_loaded_state(self._recipe.dataset)
-        is_spent, self._may_be_spent = self._may_be_spent and not samples, False
-        if is_spent:
-            self._state = None
-            self._begin(iterate)
-        return is_spent
-
-    def _save(self) -> Any:
-        """A dataset that cannot give its state is replayed, with a warning, if it is resumed."""
-        if self._holders:
-            with contextlib.suppress(Exception):
-                return pickle.loads(
-                    pickle.dumps({k: v.state_dict() for k, v in self._holders.items()})
-                )
-        return None
-
-
-class AsyncIterableFetcher(IterableFetcher):
-    """One iteration of a dataset with `__aiter__`, in one task on a private loop."""
-
-    def close(self) -> None:
-        if self.reads is not None:
-            self.reads.close()
-
-    def _open(self) -> None:
-        self.reads = AsyncReads(
-            self._recipe.dataset, 1, 0, self._trust, at_exit=self._close_iterator
-        )
-        self._ran_out = False
-        self._asked: deque[Read] = deque()
-        self._ask_ahead()
-
-    def _ask_ahead(self) -> None:
-        while self.reads and self.reads.may_run_ahead() and len(self._asked) < _AHEAD:
-            self._ask()
-
-    def _ask(self) -> None:
-        assert self.reads is not None
-        self._asked.append(read := Read(self._take_async, None))
-        self.reads.start([read])
-
-    def _start_first(self) -> None:
-        if self.reads is not None and not self._asked[0].started:
-            self.reads.start([self._asked[0]])
-
-    def _take(self) -> list[Any]:
-        assert self.reads is not None
-        if not self._asked:
-            self._asked.append(Read(self._take_async, None))
-        with self.reads.consumer_waiting():
-            self.reads.complete([self._asked[0]], self._start_first, 0)
-        read = self._asked.popleft()
-        self._ask_ahead()
-        if read.error is not None:
-            self._ended = self._iterator is None or self.reads.is_broken
-            errors, read.error = [read.error], None
-            raise errors.pop()  # a local would make a cycle with the traceback
-        samples, self._state = read.value
-        return list(samples)
-
-    async def _take_async(self, _: None) -> tuple[list[Any], Any]:
-        if self._iterator is None:
-            self._begin(aiter)
-        samples: list[Any] = []
-        while not self._ran_out and len(samples) < self._size:
-            if (sample := await anext(self._iterator, END)) is END:
-                self._ran_out = True
-            else:
-                samples.append(sample)
-        if self._must_reopen(samples, aiter):
-            self._ran_out = False
-            return await self._take_async(None)
-        return samples, self._save()
-
-    async def _close_iterator(self) -> None:
-        if inspect.isasyncgen(self._iterator):
-            await self._iterator.aclose()
-
-
-class IterableMaker(Maker):
-    """Reads this process's copy of the dataset, pass after pass."""
-
-    def __init__(self, recipe: Recipe, space: Space | None, trust: Trust | None) -> None:
-        self._recipe, self._space, self._trust = recipe, space, trust
-        self._fetcher: IterableFetcher | None = None
-        self._failure: Exception | None = None  # of opening, which the first batch reports
-        self._is_interrupted = False
-        self.reads_ahead = recipe.is_async
-
-    def make(self, order: Any) -> Outcome:
-        if self._is_interrupted:
-            raise Interrupted
-        if order != NEXT:
-            return self._open(order)
-        if self._fetcher is not None:
-            return self._fetcher.fetch()
-        failure, self._failure = self._failure, None
-        return Outcome(error=failure, exhausted=failure is None)
-
-    def interrupt(self) -> None:
-        self._is_interrupted = True
-        if (fetcher := self._fetcher) is not None and fetcher.reads is not None:
-            fetcher.reads.stop()
-
-    def close(self) -> None:
-        fetcher, self._fetcher, self._failure = self._fetcher, None, None
-        if fetcher is not None:
-            fetcher.close()
-
-    def _open(self, start: Progress) -> Outcome:
-        self.close()
-        kind = AsyncIterableFetcher if self._recipe.is_async else IterableFetcher
-        try:
-            self._fetcher = kind(self._recipe, self._space, start, self._trust)
-        except Exception as error:
-            if self._trust is not None:  # with no workers, PyTorch's `iter()` raises it
-                raise
-            self._failure = error
-        return Outcome()
+        return samples, self._own_if_due(len(samples) < self._size)

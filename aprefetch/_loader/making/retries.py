@@ -35,7 +35,12 @@ class Retries:
         return partial(self._attempts, read) if self._awaits else partial(self._now, read)
 
     def _now(self, read: Callable[..., Any], *args: Any) -> Any:
-        return run_now(self._attempts, read, *args)
+        try:
+            return run_now(self._attempts, read, *args)
+        except RuntimeError as error:  # which a coroutine makes of a StopIteration
+            if isinstance(error.__cause__, StopIteration) and str(error).startswith("coroutine"):
+                raise error.__cause__ from None
+            raise
 
     async def _attempts(self, read: Callable[..., Any], *args: Any) -> Any:
         waits, failure = pauses(self._count), list[tuple[Any, str]]()

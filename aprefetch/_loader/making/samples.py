@@ -37,7 +37,6 @@ class MapMaker(Maker):
         self._reads: Reads | None = None
         self._planned: dict[int, tuple[Work, list[Read]]] = {}  # by the work's id, oldest first
         self._key: int | None = None  # of the batch being made, if its samples are seeded
-        self.timeout = 0.0
         if at_once := recipe.concurrency:
             if recipe.reads_batches:
                 at_once = math.ceil(at_once / (recipe.batch_size or 1))

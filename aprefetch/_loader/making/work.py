@@ -23,12 +23,47 @@ class Work(NamedTuple):
     lethal: tuple[tuple[int, str], ...] = ()  # known killers, by offset
 
 
-class Progress(NamedTuple):
-    """How far one copy of an iterable dataset has been read."""
+class Snapshot(NamedTuple):
+    """What a sampler or one copy of a dataset held, after some of a pass's batches."""
 
     batches: int = 0
-    state: Any = None  # its own, if it has one
+    digest: int = 0  # of those
+    samples: int = 0  # in those, for a sampler
+    own: bytes | None = None  # what `state_dict` gave, pickled
+    rngs: Any = None  # by name, the global generators that it has used
+    attributes: Any = None  # see `Attributes`
+
+
+class Progress(NamedTuple):
+    """How far a sampler or one copy of a dataset has been read.
+
+    On its way from a maker, it has `state` and `start` only when they are new.
+    """
+
+    batches: int = 0
+    state: Snapshot | None = None  # the latest; the batches since then are replayed
     ended: bool = False
+    digest: int | None = 0  # of the batches; None in an iterable's state of version 1
+    start: "Progress | None" = None  # where the pass before had left it
+    is_past: bool = False  # this is of the pass before, so the next begins afresh after it
+    works: tuple[Work, ...] = ()  # a map-style dataset's batches since `state`
+
+    def past(self) -> "Progress":
+        return self._replace(is_past=True)
+
+    def then(self, news: "Progress") -> "Progress":
+        if self.is_past:
+            return news
+        return news._replace(state=news.state or self.state, start=news.start or self.start)
+
+
+class Start(NamedTuple):
+    """The order to begin a pass over one copy of a dataset."""
+
+    progress: Progress | None = None  # None goes on from where the copy is
+    told: Any = None  # attributes that the user has set since that was loaded
+    seed: int | None = None  # of the global generators
+    on_demand: bool = False  # nothing reads ahead, so snapshots wait until they are asked for
 
 
 @dataclass(slots=True)
@@ -62,7 +97,7 @@ class Task:
         self.outcome: Outcome | None = None
         self.deaths = 0  # of workers that were making it
         self.to_gpu = self.was_submitted = False
-        self.is_remade = False  # it stands in for a batch with no good sample
+        self.is_first = False  # it comes before later ones, even with `in_order=False`
         self.pinning: Any = None
 
     def fail(self, error: BaseException) -> None:
@@ -109,16 +144,21 @@ def _pickles(kind: type) -> bool:
 class Maker:
     """Makes batches in one process: in a worker, or in the trainer's.
 
-    An order is `Work`, or for an iterable dataset `NEXT`, or a `Progress` to open it at.
+    An order is `Work`, or for an iterable dataset `NEXT`, or a `Start`.
     """
 
     reads_ahead = False  # in the background, once it has been told of an order
+    timeout = 0.0  # for such a read
 
     def prepare(self, order: Any) -> None:
         """Learn of a later order. This may run on another thread than `make`."""
 
     def make(self, order: Any) -> Outcome:
         raise NotImplementedError
+
+    def progress_now(self) -> Progress | None:
+        """Take a snapshot of the dataset, if it has a state and stands between two batches."""
+        return None
 
     def call_off(self) -> None:
         """Give up what has been prepared."""

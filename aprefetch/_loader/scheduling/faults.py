@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ..making.work import Task, Work
+from ..making.work import Start, Task, Work
 from ..settings import Recipe
 from ..workers.pool import Lost
 
@@ -20,7 +20,7 @@ class Blame:
     def judge(self, worker: int, lost: Lost, tasks: list[Task]) -> str | None:
         """Describe the death if it ends the pass. Otherwise prepare its `tasks` for another try."""
         recipe, how = self._recipe, lost.how
-        if recipe.iterable:
+        if recipe.iterable or any(isinstance(task.order, Start) for task in tasks):
             return how
         if lost.began is None or lost.began.task not in tasks:
             self._idle_deaths[worker] += 1

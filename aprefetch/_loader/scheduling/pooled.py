@@ -15,7 +15,7 @@ from ..._sources.workers import PERSISTENT_GRACE
 from ..._sync.executor import Executor
 from ..._sync.threads import Jobs
 from ..._torch_private.collate import pin_batch
-from ..making.work import NEXT, Progress, Task, Work
+from ..making.work import NEXT, Start, Task, Work
 from ..settings import Settings
 from ..workers.crew import Crew
 from .faults import Blame
@@ -37,11 +37,27 @@ class Pooled(Supply):
         self.pins = pin
         self._pinning = _Pinning() if pin else None
 
+    def begin(self, starts: list[Start], turn: int) -> None:
+        """A replay may take long, and must not be found wrong after a batch has been given."""
+        for number, start in enumerate(starts):
+            if start.progress is None:
+                self._pool.tell(number, start)
+            else:
+                self._tasks.append(task := Task(start, number))
+                task.is_first = True
+                self._submit(task)
+        while self._tasks:
+            outcome = self._wait(math.inf).outcome
+            self._tasks.popleft()
+            if outcome is not None and (error := outcome.error) is not None:
+                self._crew.stop()  # the others have moved on
+                raise error if isinstance(error, BaseException) else error.rebuild()
+
     def take(self) -> Task | None:
         self.hand_out()
         if not self._tasks:
             return None
-        task = self._wait()
+        task = self._wait(self._settings.timeout or math.inf)
         self._tasks.remove(task)
         self._blame.note_success(task.worker)
         if self._pinning is not None:
@@ -72,12 +88,11 @@ class Pooled(Supply):
             self._pool.submit(task.worker, task)
 
     def _ready(self) -> Task | None:
-        if self._settings.in_order or self._tasks[0].is_remade:
+        if self._settings.in_order or self._tasks[0].is_first:
             return self._tasks[0] if self._tasks[0].outcome else None
         return next((task for task in self._tasks if task.outcome), None)
 
-    def _wait(self) -> Task:
-        timeout = self._settings.timeout or math.inf
+    def _wait(self, timeout: float) -> Task:
         if self._pinning is not None and self._pool.is_whole():
             self._poll(0)  # so that later batches are pinned during the step
         due = perf_counter() + timeout
@@ -107,6 +122,8 @@ class Pooled(Supply):
     def _recover(self, worker: int) -> None:
         lost = self._pool.lost[worker]
         tasks = [task for task in lost.tasks if self._wants(task)]
+        for task in lost.tasks:  # one that is wanted later has to be sent again
+            task.was_submitted = task in tasks
         if (failure := self._blame.judge(worker, lost, tasks)) is not None:
             raise WorkersFailed(failure)
         self._crew.replace(worker)
@@ -164,10 +181,9 @@ class PooledMap(Pooled):
 class PooledIterable(Pooled):
     """Takes a batch from each worker's copy of the dataset in turn, until all have ended."""
 
-    def begin(self, starts: tuple[Progress, ...], turn: int) -> None:
+    def begin(self, starts: list[Start], turn: int) -> None:
+        super().begin(starts, turn)
         count = self._settings.num_workers
-        for number, start in enumerate(starts):
-            self._pool.tell(number, start)
         for number in range(turn, turn + count * min(self._settings.prefetch_factor, _DEEPEST)):
             self.ask(Task(NEXT, number % count))
         self.hand_out()

@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from ..._batch.digest import digest_of
 from ..._sources.reader import END
 from ..._sync.overlap import Trust
-from ..making.iterables import IterableMaker
-from ..making.samples import MapMaker
-from ..making.work import NEXT, Outcome, Progress, Task, Work
+from ..making.makers import maker_for
+from ..making.work import NEXT, Outcome, Progress, Start, Task, Work
 from ..settings import Settings
 
 
@@ -31,6 +31,13 @@ class Supply:
     def __init__(self) -> None:
         self._asked: deque[Task] = deque()  # and not yet handed to whoever makes them
         self._tasks: deque[Task] = deque()
+
+    def begin(self, starts: list[Start], turn: int) -> None:
+        """Bring each copy of the dataset to its place, or raise. `turn` gives the next batch."""
+
+    def progress_now(self) -> Progress | None:
+        """Take a snapshot of the dataset, if it is in this process and that can be done."""
+        return None
 
     def task_for(self, work: Work) -> Task:
         return Task(work)
@@ -61,7 +68,7 @@ class Supply:
 
     def remake(self, task: Task) -> None:
         """Put a task before all others."""
-        task.is_remade = True
+        task.is_first = True
         self._tasks.appendleft(task)
         self._hand_out(task)
 
@@ -77,13 +84,31 @@ class Supply:
         pass
 
 
-class LocalMap(Supply):
-    """Reads in this process. With `concurrency`, the reads of the next batches are under way."""
+class Local(Supply):
+    """Reads in this process."""
 
-    def __init__(self, settings: Settings, trust: Trust) -> None:
+    def __init__(self, settings: Settings, trust: Trust, first: dict[str, int]) -> None:
         super().__init__()
-        self._maker = MapMaker(settings.recipe, None, trust, [0])
+        self._maker = maker_for(settings.recipe, None, trust, [0], first)
         self._maker.timeout = settings.timeout
+
+    def begin(self, starts: list[Start], turn: int) -> None:
+        for start in starts:
+            self._maker.make(start)
+
+    def progress_now(self) -> Progress | None:
+        return self._maker.progress_now()
+
+    def interrupt(self, patiently: bool) -> None:
+        self._maker.interrupt()
+
+    def close(self) -> None:
+        super().close()
+        self._maker.close()
+
+
+class LocalMap(Local):
+    """With `concurrency`, the reads of the next batches are under way."""
 
     def take(self) -> Task | None:
         self.hand_out()
@@ -95,25 +120,14 @@ class LocalMap(Supply):
             raise TimedOut(self._maker.timeout) from None
         return self._tasks.popleft()
 
-    def interrupt(self, patiently: bool) -> None:
-        self._maker.interrupt()
-
-    def close(self) -> None:
-        super().close()
-        self._maker.close()
-
     def _hand_out(self, task: Task) -> None:
         self._maker.prepare(task.order)
 
 
-class LocalIterable(Supply):
-    """Reads an iterable dataset in this process."""
+class LocalIterable(Local):
+    """Reads only what is asked for, unless the dataset is async."""
 
-    def __init__(self, settings: Settings, trust: Trust, start: Progress) -> None:
-        super().__init__()
-        self._maker = IterableMaker(settings.recipe, None, trust)
-        self._maker.make(start)
-        self._has_ended = False
+    _has_ended = False
 
     def take(self) -> Task | None:
         if self._has_ended:
@@ -123,33 +137,32 @@ class LocalIterable(Supply):
         self._has_ended = self._tasks[-1].outcome.exhausted
         return self._tasks.pop()
 
-    def interrupt(self, patiently: bool) -> None:
-        self._maker.interrupt()
-
-    def close(self) -> None:
-        self._maker.close()
-
 
 class Delegated(Supply):
     """Leaves the pass to PyTorch, which has its own ways to seed and shard a DataPipe."""
 
     pins = True
 
-    def __init__(self, batches: Iterator[Any], skip: int) -> None:
+    def __init__(self, batches: Iterator[Any]) -> None:
         super().__init__()
-        self._batches, self._count = batches, 0
-        while self._count < skip and self.take():
+        self._batches, self._count, self._digest = batches, 0, 0
+
+    def replay(self, progress: Progress) -> bool:
+        while self._count < progress.batches and self.take():
             pass
+        return self._count == progress.batches and progress.digest in (None, self._digest)
 
     def take(self) -> Task | None:
-        self._count += 1
-        task, outcome = Task(NEXT), Outcome(progress=Progress(self._count))
+        task, outcome = Task(NEXT), Outcome()
         try:
-            outcome.batch = next(self._batches, END)
+            if (batch := next(self._batches, END)) is END:
+                return None
+            outcome.batch, self._digest = batch, digest_of(batch, self._digest)
         except Exception as error:
             outcome.error = error
-        task.outcome = outcome
-        return None if outcome.batch is END else task
+        self._count += 1
+        task.outcome, outcome.progress = outcome, Progress(self._count, digest=self._digest)
+        return task
 
     def close(self) -> None:
         self._batches = iter(())

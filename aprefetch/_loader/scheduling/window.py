@@ -75,7 +75,9 @@ class Substitutes:
         outcome = self._taken[0].outcome
         if outcome is not None and outcome.is_hollow:
             while self._good is None and self._bad_in_hand() <= self._budget:
-                if not (self._supply.has_tasks() or self._window.extend()) or not self._take_one():
+                if not self._supply.has_tasks():
+                    self._window.extend()
+                if not (self._supply.has_tasks() and self._take_one()):
                     break
             self._fill(self._taken[0])
         return self._taken.popleft()

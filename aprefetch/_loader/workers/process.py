@@ -24,9 +24,8 @@ from ..._torch_private import loaders
 from ..._transport.link import Link, Selector
 from ..._transport.sender import Sender
 from ..epochs.rngs import seed_worker
-from ..making.iterables import IterableMaker
-from ..making.samples import MapMaker
-from ..making.work import Maker, Outcome, RemoteError
+from ..making.makers import maker_for
+from ..making.work import Outcome, RemoteError
 from ..settings import Recipe
 
 CALL_OFF = "call off"
@@ -77,11 +76,7 @@ class _Serving:
         except Exception as error:
             self._failure = RemoteError.of(error, number)
         self._sender = Sender()  # only now, since that function may change the user
-        self._maker: Maker = (
-            IterableMaker(recipe, self._sender, None)
-            if recipe.iterable
-            else MapMaker(recipe, self._sender, None, vitals)
-        )
+        self._maker = maker_for(recipe, self._sender, None, vitals, {})
 
     def run(self) -> None:
         maker, orders = self._maker, self._orders()
