@@ -14,7 +14,7 @@ import psutil
 from . import loaders, store
 from .apart import apart
 from .loaders import OURS, PEERS
-from .loading_data import ImageNetJpegs, Ready, Waits, touch, workloads
+from .loading_data import Ready, Waits, touch, workloads
 from .measure import Table, interleave, ratio, timed
 
 USUAL = {"1 thread": {"threads": 1}, "2 threads": {"threads": 2}, "2 processes": {"processes": 2}}
@@ -155,35 +155,6 @@ def short_epochs():
     yield _beside_the_steps(
         "Epochs of five batches: speed relative to the steps alone", contenders, 5, 10, 3
     )
-
-
-def _first_batch(make, state=None):
-    with make() as loader:
-        start = perf_counter()
-        if state is not None:
-            loader.load_state_dict(state)
-        next(batches := iter(loader))
-        seconds = perf_counter() - start
-        del batches
-    return seconds
-
-
-def starting():
-    with tempfile.TemporaryDirectory() as folder:
-        jpegs = ImageNetJpegs(folder, 64 * 8)
-        million = partial(loaders.ours, range(10**6), 100, shuffle=True, seed=0)
-        with million() as loader:
-            for _ in islice(loader, 9000):
-                state = loader.state_dict()
-        cases = {
-            "JPEGs, PyTorch": [partial(loaders.pytorch, jpegs, 64)],
-            f"JPEGs, {OURS[0]} with seed": [partial(loaders.ours, jpegs, 64, seed=0)],
-            "A million shuffled samples, from the start": [million],
-            "The same, resumed at 90%": [million, state],
-        }
-        times = interleave({name: partial(_first_batch, *case) for name, case in cases.items()}, 9)
-    rows = [[name, f"{median(seconds) * 1e3:.0f}"] for name, seconds in times.items()]
-    yield Table("Time to the first batch from two new workers", ["Case", "ms"], rows)
 
 
 def growth():

@@ -16,9 +16,10 @@ from standin.build import obstacle
 from . import chart
 from .gpu_check import supervisor
 from .gpu_check.workloads import WORKLOADS
-from .loading import SPEEDS, growth, loading, no_workers, short_epochs, slow_store, starting
+from .loading import SPEEDS, growth, loading, no_workers, short_epochs, slow_store
 from .measure import Table, ratio, report, run_sections
 from .prefetching import end_to_end, gil, hand_off, lateness, overlap, scaling, tabular
+from .resuming import resuming
 
 
 def _share_of_the_limit(row):
@@ -43,7 +44,7 @@ def gpu():
             yield Table(title, ["Contender", "Copies/CUDA calls a batch"], counts.items())
 
 
-SECTIONS = [loading, slow_store, short_epochs, starting, no_workers, growth, gpu]
+SECTIONS = [loading, slow_store, short_epochs, resuming, no_workers, growth, gpu]
 SECTIONS += [end_to_end, tabular, gil, overlap, lateness, scaling, hand_off]
 
 

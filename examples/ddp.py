@@ -1,4 +1,4 @@
-"""Distributed training that resumes in mid-epoch. NCCL on GPUs, gloo otherwise.
+"""Distributed training that resumes in mid-epoch, on any number of ranks. NCCL, or else gloo.
 
 torchrun --nproc-per-node 2 examples/ddp.py --folder runs/digits
 """
@@ -6,6 +6,7 @@ torchrun --nproc-per-node 2 examples/ddp.py --folder runs/digits
 import argparse
 import os
 import signal
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -23,34 +24,43 @@ def save(checkpoint, path):
     partial.replace(path)
 
 
-def train(model, optimizer, loader, arguments):
+def train(model, optimizer, loader, device, arguments):
     path, step, first_epoch = arguments.folder / "checkpoint.pt", 0, 0
+    counts = torch.zeros(len(loader.dataset), dtype=torch.int64, device=device)  # of each sample
     if path.exists():
         checkpoint = torch.load(path, map_location="cpu")
         model.load_state_dict(checkpoint["model"])
         optimizer.load_state_dict(checkpoint["optimizer"])
-        loader.load_state_dict(checkpoint["loader"])  # rank 0's state serves every rank
+        loader.load_state_dict(checkpoint["loader"])  # rank 0's state serves any number of ranks
         step, first_epoch = checkpoint["step"], checkpoint["loader"]["epoch"]
+        counts += checkpoint["counts"].to(device) * (dist.get_rank() == 0)
         print(f"rank {dist.get_rank()} resumes after step {step}")
 
     for epoch in range(first_epoch, arguments.epochs):
         loader.set_epoch(epoch)
-        for images, labels in loader:
+        for images, labels, indices in loader:
             train_step(model, optimizer, images, labels)
+            counts += indices.bincount(minlength=len(counts))
             step += 1
-            if step % arguments.save_every == 0 and dist.get_rank() == 0:
+            if step % arguments.save_every == 0:
+                dist.all_reduce(total := counts.clone())
                 parts = {"model": model, "optimizer": optimizer, "loader": loader}
-                save(
-                    {name: part.state_dict() for name, part in parts.items()} | {"step": step}, path
-                )
+                states = {name: part.state_dict() for name, part in parts.items()}
+                if dist.get_rank() == 0:
+                    save(states | {"step": step, "counts": total}, path)
             if step == arguments.crash_at:
+                dist.barrier()
                 os.kill(os.getpid(), signal.SIGKILL)
+
+    dist.all_reduce(counts)
+    if dist.get_rank() == 0:  # DistributedSampler repeats a few, so that the ranks get equal shares
+        print(f"samples by how often they were seen: {dict(Counter(counts.tolist()))}")
 
 
 def train_plainly(model, optimizer, loader, device, arguments):
     for epoch in range(arguments.epochs):
         loader.sampler.set_epoch(epoch)
-        for images, labels in loader:
+        for images, labels, _ in loader:
             train_step(model, optimizer, images.to(device), labels.to(device))
 
 
@@ -64,14 +74,16 @@ def main(arguments):
     arguments.folder.mkdir(parents=True, exist_ok=True)
 
     torch.manual_seed(0)
-    dataset, _ = load_digits()
+    digits, _ = load_digits()
+    dataset = [(*digits[index], index) for index in range(len(digits))]
     settings = {"batch_size": 64, "sampler": DistributedSampler(dataset), "num_workers": 1}
     model = DistributedDataParallel(small_cnn().to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     if arguments.plain:
         train_plainly(model, optimizer, DataLoader(dataset, **settings), device, arguments)
     else:
-        train(model, optimizer, aprefetch.DataLoader(dataset, device=device, **settings), arguments)
+        loader = aprefetch.DataLoader(dataset, device=device, **settings)
+        train(model, optimizer, loader, device, arguments)
 
     if dist.get_rank() == 0:
         save(model.module.state_dict(), arguments.folder / "weights.pt")

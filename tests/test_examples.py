@@ -1,11 +1,13 @@
 """The examples, run as their users run them."""
 
+import ast
 import collections
 import concurrent.futures
 import contextlib
 import importlib
 import json
 import re
+import shutil
 import signal
 import socket
 
@@ -107,19 +109,27 @@ def test_tune_prints_its_table_and_writes_the_plot(tmp_path):
     assert (tmp_path / "timeline.png").stat().st_size
 
 
-def test_ddp_matches_the_plain_loop_also_when_killed_and_resumed(tmp_path):
-    def torchrun(folder, *arguments):
-        place = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", 2]
-        script = ["examples/ddp.py", "--folder", tmp_path / folder, *arguments]
-        loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-        return run_python("-m", "torch.distributed.run", *place, *script, env=loopback)
+def torchrun(name, ranks, *arguments):
+    place = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", ranks]
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    command = ["-m", "torch.distributed.run", *place, f"examples/{name}.py", *arguments]
+    return run_python(*command, env=loopback, timeout=200)
 
-    torchrun("plain", "--plain")
+
+@pytest.mark.timeout(500)
+def test_ddp_matches_the_plain_loop_also_when_killed_and_resumed(tmp_path):
+    def ddp(folder, *arguments, ranks=2):
+        return torchrun("ddp", ranks, "--folder", tmp_path / folder, *arguments)
+
+    ddp("plain", "--plain", "--epochs", 2)
     with pytest.raises(AssertionError, match="SIGKILL"):
-        torchrun("resumed", "--crash-at", 18)
-    assert "resumes after step 15" in torchrun("resumed")
+        ddp("resumed", "--crash-at", 8)
+    shutil.copytree(tmp_path / "resumed", tmp_path / "three")
+    assert "resumes after step 5" in ddp("resumed", "--epochs", 2)
     plain, resumed = (torch.load(tmp_path / name / "weights.pt") for name in ("plain", "resumed"))
     torch.testing.assert_close(resumed, plain, rtol=0, atol=0)
+    seen = ast.literal_eval(re.search(r"seen: (.*)", ddp("three", "--epochs", 1, ranks=3))[1])
+    assert seen.keys() <= {1, 2} and seen.get(2, 0) == -(sum(seen.values()) - 5 * 128) % 3
 
 
 def test_training_from_an_http_store():

@@ -129,6 +129,8 @@ class Opening:
                 seed = history.lasting_seed
                 if plan.epoch and not self._ends_in(plan.follows):  # which hold their generators
                     seed = rngs.mix(seed, plan.epoch) >> 1  # or the first epoch's draws come again
+            elif (drawn := _drawn_before_the_save(plan, settings)) is not None:
+                seed = drawn
             else:
                 if is_map and settings.num_workers:
                     iter(settings.index_sampler)
@@ -154,8 +156,8 @@ class Opening:
             each.digest is None and each.batches and not each.state for each in position.workers
         ):
             warnings.warn(
-                f"the dataset's first {position.batch} batches are read again and skipped, and a "
-                "state of version 1 has nothing to check them against",
+                f"the dataset's first {position.batch} batches are read again and skipped, and "
+                "version 1 has nothing to check them against",
                 RuntimeWarning,
                 stacklevel=1,
             )
@@ -217,6 +219,14 @@ class Opening:
         self.supply = supply = Delegated(self._how.by_pytorch())
         if not supply.replay(progress):
             raise NotRepeated.after(progress)
+
+
+def _drawn_before_the_save(plan: Plan, settings: Settings) -> int | None:
+    """Return the base seed of a pass that was saved between `iter()` and its first batch."""
+    saved = plan.follows
+    if saved is None or saved.has_begun() or saved.epoch != plan.epoch or settings.generator:
+        return None
+    return saved.base_seed
 
 
 def _opened(order: Order) -> Order:

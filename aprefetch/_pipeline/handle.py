@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from .. import _checks
+from .._frameworks import lightning
 from .._sources.adapt import adapt
 from .._sync.threads import join, join_async
 from .._torch_private.dynamo import untraced
@@ -68,6 +69,11 @@ class Handle:
     def state_dict(self) -> dict[str, Any]:
         """Return the epoch and the position after the last batch delivered."""
         pipeline = self._checkpointed("state_dict()")
+        if lightning.held_batches(lightning.saving_trainer(), self):
+            raise RuntimeError(
+                "Lightning has fetched a batch ahead, as this stream has no length, so a "
+                "checkpoint in mid-epoch would skip it; give it an aprefetch.DataLoader itself"
+            )
         return encode(pipeline.position(), pipeline.step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -35,6 +35,30 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+class Unsized(data.IterableDataset):
+    """Each rank has samples of its own."""
+
+    start = at = 0
+
+    def __iter__(self):
+        first = 100 * torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        self.at, self.start = self.start, 0
+        while self.at < 8:
+            self.at += 1
+            yield (first + self.at) / 8
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.start = state["at"]
+
+
+class Sized(Unsized):
+    def __len__(self):
+        return 8
+
+
 def trainer(**options):
     defaults = {"accelerator": "cpu", "max_epochs": 3, "enable_checkpointing": False}
     return lightning.Trainer(**defaults | QUIET | options)
@@ -113,6 +137,9 @@ def on_each_rank():
     folder = [tempfile.mkdtemp(dir=".")]
     torch.distributed.broadcast_object_list(folder)
     check_resumes(lambda: aprefetch.DataLoader(SAMPLES, 4, True, num_workers=1), folder[0], **ddp)
+    folder = [tempfile.mkdtemp(dir=".")]
+    torch.distributed.broadcast_object_list(folder)
+    check_resumes(lambda: aprefetch.DataLoader(Unsized(), 3), folder[0], **ddp)
     assert with_fabric(aprefetch.DataLoader, **ddp) == with_fabric(data.DataLoader, **ddp)
     for source in (data.DataLoader(SAMPLES, 4), list(SAMPLES.split(4))):
         with pytest.raises(RuntimeError, match=r"aprefetch\.DataLoader.*sharded=True"):

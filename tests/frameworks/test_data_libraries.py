@@ -80,8 +80,27 @@ def test_a_streaming_hugging_face_dataset_resumes_from_its_own_state(table, work
     loader, resumed = make(), make()
     assert column(itertools.islice(loader, done)) == whole[:done]
     resumed.load_state_dict(loader.state_dict())
-    assert column(resumed) == (whole[done:] or whole)
+    assert column(resumed) == whole[done:]
     assert column(resumed) == whole
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_shuffled_hugging_face_stream_resumes_as_it_does_under_torchdata(table, workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def rest(kind):
+        def make():
+            shards = table.to_iterable_dataset(num_shards=4)
+            shuffled = shards.shuffle(0, buffer_size=3, max_buffer_input_shards=1)
+            return kind(shuffled, 2, num_workers=workers)
+
+        loader, resumed = make(), make()
+        list(itertools.islice(batches := iter(loader), 4))
+        resumed.load_state_dict(loader.state_dict())
+        del batches
+        return column(resumed)
+
+    assert rest(DataLoader) == rest(StatefulDataLoader)
 
 
 def test_webdataset(tmp_path):

@@ -44,6 +44,23 @@ def test_lightning_resumes_as_if_never_stopped(runs, tmp_path, options, limit):
     runs.check_resumes(make, tmp_path, limit_train_batches=limit)
 
 
+@pytest.mark.parametrize("limit", [1.0, 2])
+@pytest.mark.parametrize("kind", ["Sized", "Unsized"])
+def test_lightning_resumes_an_iterable_as_if_never_stopped(runs, tmp_path, kind, limit):
+    def make():
+        return aprefetch.DataLoader(getattr(runs, kind)(), 2)
+
+    runs.check_resumes(make, tmp_path, limit_train_batches=limit)
+
+
+def test_lightning_cannot_save_a_stream_that_it_has_read_ahead(runs, tmp_path):
+    def make():
+        return aprefetch.stream(aprefetch.DataLoader(runs.Unsized(), 2), "cpu", checkpoint=True)
+
+    with pytest.raises(RuntimeError, match="would skip it"):
+        runs.check_resumes(make, tmp_path)
+
+
 def test_lightning_may_go_on_with_other_data_after_an_epoch(runs, tmp_path):
     first = runs.trainer(max_epochs=1, enable_checkpointing=True, default_root_dir=tmp_path)
     first.fit(runs.Model(), aprefetch.DataLoader(runs.SAMPLES, 6, seed=1))

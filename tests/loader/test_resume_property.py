@@ -1,4 +1,4 @@
-"""Cut a run anywhere, twice over. It goes on as the run that never stopped, and is never refused."""
+"""Cut a run anywhere, twice over. It goes on as the run that never stopped."""
 
 import itertools
 import os
@@ -13,7 +13,7 @@ from torchdata.stateful_dataloader import sampler as torchdatas
 from aprefetch import DataLoader
 
 from .datasets import seed_everything
-from .resumables import ITERABLES, KINDS, SIZE, Endless, Noisy
+from .resumables import ITERABLES, KINDS, SIZE, Endless, GlobalGenerator, Noisy, OwnIterator
 from .test_state import stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:Length of IterableDataset")
@@ -75,13 +75,14 @@ class Program(NamedTuple):
         is_endless = "Endless" in dataset.__name__ or sampler is Endless
         # What lasting workers have read ahead is lost to a break, by an amount that timing decides.
         may_break = not options.get("persistent_workers") or dataset is plain
-        if is_endless and not may_break:
+        never_ends = sampler is OwnIterator and options["batch_size"]  # each batch calls `iter()`
+        if never_ends or (is_endless and not may_break):
             return cls.draw(rng)
         tells = rng.choice(["loader", "sampler", "dataset", None])
         breaks = is_endless or (may_break and tells == "loader" and rng.random() < 0.3)
         return cls(dataset, sampler, options, "loader" if breaks else tells, 2 if breaks else None)
 
-    def run(self, state, done):
+    def run(self, state, done, rng_state):
         """Return the batches, and each moment's state with the epoch's batches so far."""
         seed_everything(0)
         dataset, sampler = self.dataset(), self.sampler()
@@ -90,9 +91,11 @@ class Program(NamedTuple):
             told = {"loader": loader, "sampler": sampler, "dataset": dataset}.get(self.tells)
             if state is not None:
                 loader.load_state_dict(state)
+                if rng_state is not None:
+                    torch.set_rng_state(rng_state)
 
             def save(done):
-                saves.append((len(seen), stored(loader.state_dict()), done))
+                saves.append((len(seen), stored(loader.state_dict()), done, torch.get_rng_state()))
 
             save(done)
             for epoch in range(state["epoch"] if state else 0, EPOCHS):
@@ -115,9 +118,13 @@ class Program(NamedTuple):
 def test_a_run_that_is_cut_twice_equals_the_run_that_never_stopped(number):
     rng = random.Random(number)
     program = Program.draw(rng)
-    whole, saves = program.run(None, 0)
+    whole, saves = program.run(None, 0, None)
+    # A dataset in this process draws from the user's generator, which is the user's to restore.
+    restores = rng.random() < 0.5 or issubclass(type(program.dataset()), GlobalGenerator)
     for _ in range(2):
-        count, state, done = rng.choice(saves)
-        rest, saves = program.run(state, done if state["batch"] else 0)
-        assert rest == whole[count:], (program, count, state["epoch"], state["batch"])
+        count, state, done, rng_state = rng.choice(saves)
+        rest, saves = program.run(
+            state, done if state["batch"] else 0, rng_state if restores else None
+        )
+        assert rest == whole[count:], f"{program} {count} {state['epoch']} {rest} {whole}"
         whole = rest

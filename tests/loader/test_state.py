@@ -122,12 +122,11 @@ def test_batches_out_of_order_are_each_delivered_once():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_an_iterable_with_no_state_is_replayed_with_a_warning(workers):
+def test_an_iterable_with_no_state_is_replayed(workers):
     loader, resumed = (DataLoader(Sharded(20), 2, num_workers=workers) for _ in range(2))
     list(itertools.islice(iterator := iter(loader), 3))
     resumed.load_state_dict(loader.state_dict())
-    with pytest.warns(RuntimeWarning, match="read again and skipped"):
-        assert rows(resumed) == rows(iterator)
+    assert rows(resumed) == rows(iterator)
 
 
 def test_an_order_that_cannot_be_reproduced_is_an_error():
@@ -143,12 +142,14 @@ def test_an_order_that_cannot_be_reproduced_is_an_error():
             list(loader)
 
 
-def test_setting_an_earlier_epoch_than_the_loaded_one_warns():
-    (loader := KINDS["seed"]()).set_epoch(3)
+def test_setting_an_earlier_epoch_than_the_loaded_one_is_an_error():
+    (loader := KINDS["distributed"]()).set_epoch(3)
     loader.load_state_dict(loader.state_dict())
-    with pytest.warns(RuntimeWarning, match="discards the state"):
+    with pytest.raises(ValueError, match="would discard the state"):
         loader.set_epoch(0)
-    assert rows(loader) == rows(KINDS["seed"]())
+    loader.sampler.set_epoch(0)
+    with pytest.raises(ValueError, match="would discard the state"):
+        list(loader)
 
 
 @pytest.mark.parametrize(
@@ -161,8 +162,9 @@ def test_setting_an_earlier_epoch_than_the_loaded_one_warns():
         lambda state: state | {"generators": [[1, 2]]},
         lambda state: state | {"workers": [3]},
         lambda state: {key: state[key] for key in list(state)[:-2]},
-        lambda state: state | {"loader": state["loader"] | {"batch_size": 4}},
-        lambda state: state | {"loader": state["loader"] | {"seed": 2}},
+        lambda state: state | {"batch": 2},
+        lambda state: state | {"loader": (state["loader"][0] | {"batch_size": 4},)},
+        lambda state: DataLoader(Augmented(10), 3, True, seed=2).state_dict(),
         lambda state: stream(KINDS["seed"](), checkpoint=True).state_dict(),
     ],
 )

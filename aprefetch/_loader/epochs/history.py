@@ -40,6 +40,7 @@ class History:
     _older: Ledger | None = None  # a pass that was open when that one began
     _workers_seed: int | None = None  # of the persistent workers that run
     _is_told = False
+    _has_run = 0  # 1 if some pass has been read before the last, perhaps in another process
     _as_loaded: Any = None  # the counters, just after the load
 
     @property
@@ -92,6 +93,7 @@ class History:
             dataset.restore((progress.state and progress.state.attributes) or {})
         self._as_loaded = samplers.counters() | dataset.counters()
         self.resume, self._ledger, self._older, self.asked_for = position, None, None, None
+        self._has_run |= bool(position.epoch or position.has_begun())
         self.global_rng = position.global_rng
         self.epoch_was_set = position.epoch_was_set
         self.lasting_seed = self._workers_seed = position.base_seed if settings.persistent else None
@@ -130,6 +132,7 @@ class History:
         return plan(past, settings.sampler_epoch())
 
     def begin(self, ledger: Ledger, workers_seed: int | None) -> None:
+        self._has_run |= self._ledger is not None and self._ledger.was_read()
         older = self._followed()
         self._older = older if older is not None and not older.is_closed else None
         self._ledger, self.resume, self.asked_for = ledger, None, None
@@ -179,7 +182,11 @@ class History:
                 return self._within(ledger, settings, lag)
         planned = self.plan(settings)
         origin = self.origin(settings, planned, self._workers_seed)
-        return origin._replace(sampler=self.samplers_start(settings), workers=self._ends(settings))
+        return origin._replace(
+            sampler=self.samplers_start(settings),
+            workers=self._ends(settings),
+            global_rng=self._global_rng(settings),
+        )
 
     def origin(self, settings: Settings, planned: Plan, base_seed: int | None) -> Position:
         """Return the position at the start of an epoch, as things stand."""
@@ -192,7 +199,6 @@ class History:
             epoch_was_set=self.epoch_was_set,
             base_seed=base_seed,
             generators=self.attributes(settings).save(),
-            global_rng=self._global_rng(settings),
             layout=self.layout(settings),
             version=VERSION,
         )
@@ -219,20 +225,24 @@ class History:
 
     def _past(self, saved: Snapshot) -> Progress:
         ledger = self._ledger
-        given, ended = (int(ledger.was_read()), ledger.ended) if ledger else (0, False)
+        given, ended = (1, ledger.ended) if ledger and ledger.was_read() else (self._has_run, False)
         return Progress(given, saved._replace(batches=given), ended, is_past=True)
 
     def _within(self, ledger: Ledger, settings: Settings, lag: int | None) -> Position:
         position = ledger.position(lag, exact=True)
-        position = position._replace(draws=list(position.draws))
+        position = position._replace(
+            draws=list(position.draws), global_rng=self._global_rng(settings)
+        )
         if self._ledger is not None and ledger is not self._ledger:
             position = position._replace(latest_key=self._ledger.origin.seed_key())
-        if position.has_begun():
-            return position._replace(global_rng=self._global_rng(settings))
-        if settings.num_workers or ledger.was_read():
+        if position.has_begun() or settings.num_workers or ledger.was_read():
             return position
+        ends = self._ends(settings)
+        if ends and ends[0].state and (start := position.workers[0].start) and start.state:
+            saved = ends[0].state._replace(attributes=start.state.attributes)  # before `iter()`
+            ends = (ends[0]._replace(state=saved),)
         sampler = position.sampler or self.samplers_start(settings)
-        return position._replace(sampler=sampler)
+        return position._replace(sampler=sampler, workers=ends)
 
     def _followed(self) -> Ledger | None:
         """Return the pass that gave the last batch, or one that a finished peek interrupted."""

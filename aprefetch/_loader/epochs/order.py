@@ -117,8 +117,13 @@ class Order(Resumable[Work]):
         return found
 
     def _go_on_with_the_users(self, progress: Progress) -> bool:
-        if self._settings.seed is None:
-            self._iterate = self._sampling.iterate
+        """One that shuffles only as it is opened keeps the generators' states from then."""
+        self._replay(progress.state, progress)
+        self._read()
+        if self._settings.seed is None and isinstance(batches := self._batches, _Lazily):
+            batches.forget_draws()
+            self._read()
+            self._iterate = self._sampling.iterate if batches.has_drawn() else self._iterate
         return self._replay(progress.state, progress)
 
     def _next(self) -> Work | None:
@@ -243,6 +248,9 @@ class _Lazily:
                 before()
                 self._first = rngs.save() if isinstance(self._around, rngs.Apart) else None
             return next(self._batches)
+
+    def forget_draws(self) -> None:
+        self._first = getattr(self._around, "states", None)
 
     def has_drawn(self) -> bool:
         """Tell whether the sampler has used the global generators, which were kept apart."""

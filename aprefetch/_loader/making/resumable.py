@@ -85,7 +85,7 @@ class Resumable(Generic[T]):
         """
         saved, start = progress.state, progress.start
         if saved is None or saved.own is None:
-            return any(self._replay_all(progress, None) for _ in range(self._fresh_tries))
+            return self._replay_all(progress, None)
         pristine = self.stateful.save()
         # The global generators may shuffle once, as it is opened, or be drawn from all along.
         for each in [saved, saved._replace(rngs=None)] if saved.rngs else [saved]:
@@ -134,8 +134,11 @@ class Resumable(Generic[T]):
             self.follow(start)
         else:
             self.stateful.load(pristine)
-        self._rewind(start)
-        return self._replay(None, progress)
+        for _ in range(2 if pristine else self._fresh_tries):  # a load may move the first's start
+            self._rewind(start)
+            if self._replay(None, progress):
+                return True
+        return False
 
     def _replay(self, saved: Snapshot | None, progress: Progress) -> bool:
         self.open(saved)
