@@ -75,7 +75,7 @@ class Changing(data.IterableDataset):
         yield from [0, self.odd if info is None or info.id else 0, 0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"collate_fn": torch.tensor}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"collate_fn": torch.tensor}])
 def test_a_replay_that_differs_is_refused_before_the_first_batch(options):
     resumed, _ = cut(
         lambda: DataLoader(Changing(1), 3, **options),
