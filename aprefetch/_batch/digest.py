@@ -3,6 +3,7 @@
 Saved states hold these, so the function must never change.
 """
 
+import os
 import zlib
 from array import array
 from collections.abc import Mapping
@@ -17,7 +18,10 @@ _ELEMENTS, _PARTS, _DEPTH = 1024, 64, 5  # the most of an array, of a container,
 
 def digest_of(value: Any, digest: int = 0) -> int:
     """Continue `digest` with evenly spaced parts of a value."""
-    return _digest(value, digest, _DEPTH, 4096)
+    try:
+        return _digest(value, digest, _DEPTH, 4096)
+    except Exception:  # such as an image whose file is closed, which the user may never read
+        return digest
 
 
 def _digest(value: Any, crc: int, depth: int, budget: int) -> int:
@@ -28,6 +32,8 @@ def _digest(value: Any, crc: int, depth: int, budget: int) -> int:
         if not spaced.dtype.hasobject:
             return zlib.crc32(spaced.tobytes(), crc)
         value = spaced.tolist()
+    if isinstance(value, os.PathLike):  # its folder may differ from run to run
+        value = os.path.basename(value)
     if isinstance(value, str):
         value = value[:: len(value) // _ELEMENTS | 1].encode(errors="surrogatepass")
     if isinstance(value, bytes | bytearray):

@@ -224,7 +224,9 @@ class Opening:
 def _drawn_before_the_save(plan: Plan, settings: Settings) -> int | None:
     """Return the base seed of a pass that was saved between `iter()` and its first batch."""
     saved = plan.follows
-    if saved is None or saved.has_begun() or saved.epoch != plan.epoch or settings.generator:
+    if saved is None or saved.has_begun() or saved.epoch != plan.epoch:
+        return None
+    if settings.generator and saved.version > 1:  # version 1 has the generator after the draw
         return None
     return saved.base_seed
 

@@ -3,6 +3,7 @@
 That is their generators, and the counters that have moved since the loader first met them.
 """
 
+import random
 from typing import Any
 
 from . import rngs
@@ -25,7 +26,7 @@ class Attributes:
             f"{name}.{key}": value
             for name, holder in self._holders.items()
             for key, value in getattr(holder, "__dict__", {}).items()
-            if isinstance(value, rngs.GENERATORS)
+            if isinstance(value, rngs.GENERATORS) and not isinstance(value, random.SystemRandom)
         }
 
     def counters(self) -> dict[str, int]:

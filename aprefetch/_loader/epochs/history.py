@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import IterDataPipe
+
 from ..making.makers import dataset_attributes
 from ..making.resumable import Stateful, has_state
 from ..making.work import Progress, Snapshot
@@ -80,7 +82,8 @@ class History:
 
     def checked(self, state: Any, settings: Settings) -> Position:
         """Return the position that a state means for this loader, and change nothing."""
-        position = decode(state, self.attributes(settings).generators())
+        is_pipe = isinstance(settings.recipe.dataset, IterDataPipe)
+        position = decode(state, self.attributes(settings).generators(), is_pipe=is_pipe)
         return fitted(position, settings, self.layout(settings))
 
     def load(self, position: Position, settings: Settings) -> None:

@@ -1,7 +1,7 @@
 """Bring a map-style loader's sampler to a loaded position, or past it."""
 
 from ..._sources.traits import has_stock_order
-from ..making.work import Progress
+from ..making.work import Progress, Snapshot
 from ..settings import Settings
 from . import order as orders
 from . import rngs
@@ -16,11 +16,11 @@ def find_place(
     order, progress = orders.again(settings, position, attributes), _progress_of(position)
     if position.rank != settings.rank() and any(hasattr(x, "rank") for x in settings.samplers()):
         progress = progress._replace(digest=None)  # of another share
-    is_shortened = not position.dealt and order.length() != position.layout["number of batches"]
+    rest = (position.layout["number of batches"] or 0) - position.batch
+    is_shortened = position.batch and not position.dealt and order.length() == rest
     if is_shortened and position.sampler is None:  # the user's code has resumed the sampler
-        order.open()
-        order.batches = order.tally.drawn = position.batch
-        order.digest = position.digest
+        size = position.layout["batch_size"] or 1
+        order.open(Snapshot(position.batch, position.digest, position.batch * size))
     elif not order.go_to(progress):
         raise RuntimeError(
             "the sampler's order is not the one that the state was saved in, so the epoch cannot "

@@ -43,7 +43,8 @@ def plan(past: Past, sampler_epoch: int | None) -> Plan:
     if loaded is None:
         return fresh
     if not loaded.has_begun():
-        key = loaded.seed_key() if fresh.epoch == loaded.epoch else fresh.key
+        # A state from between epochs has the key of a counted pass, which `set_epoch` overrides.
+        key = loaded.seed_key() if told is None and fresh.epoch == loaded.epoch else fresh.key
         return fresh._replace(key=key, follows=loaded)
     if fresh.epoch < loaded.epoch:
         return fresh

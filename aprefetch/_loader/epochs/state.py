@@ -56,7 +56,7 @@ def encode(position: Position) -> dict[str, Any]:
     return state | {"checksum": _checksum(state)}
 
 
-def decode(state: Any, generators: dict[str, Any]) -> Position:
+def decode(state: Any, generators: dict[str, Any], *, is_pipe: bool = False) -> Position:
     """Raise if the state is damaged, or does not fit the loader's and its samplers' generators."""
     version = _checked_version(state)
     for key in state.keys() - _TYPES[version].keys() - {"format", "version"}:
@@ -70,7 +70,9 @@ def decode(state: Any, generators: dict[str, Any]) -> Position:
         raise ValueError("the state's 'epoch' cannot be 0, since an epoch has 'finished'")
     try:
         position = (
-            _version_1(state, in_old_order(generators)) if version == 1 else _version_2(state)
+            _version_1(state, in_old_order(generators), is_pipe)
+            if version == 1
+            else _version_2(state)
         )
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise ValueError(f"the state is damaged: {error}") from error
@@ -105,10 +107,11 @@ def _scalars(state: Any) -> Position:
     return position._replace(epoch=position.epoch - position.finished)
 
 
-def _version_1(state: Any, generators: list[str]) -> Position:
+def _version_1(state: Any, generators: list[str], is_pipe: bool) -> Position:
     workers = [(each["batches"], each["state"], each["ended"]) for each in state["workers"]]
     position, layout = _scalars(state), dict(state["loader"])
-    count = max(layout["num_workers"] or 0, 1) * (layout["kind of dataset"] == "iterable")
+    copies = 1 if is_pipe else max(layout["num_workers"] or 0, 1)  # a DataPipe is followed whole
+    count = copies * (layout["kind of dataset"] == "iterable")
     if position.has_begun() and (len(workers) != count or position.turn >= max(count, 1)):
         raise ValueError(f"its 'workers' has {len(workers)} entries, not {count}")
     if any(type(number) is not int for number in (*position.ahead, *(w[0] for w in workers))):
