@@ -106,7 +106,8 @@ class IterableFetcher(Resumable[Outcome]):
     def follow(self, past: Progress) -> None:
         if not huggingface.is_stream(self._recipe.dataset):  # each pass over which starts afresh
             super().follow(past)
-        if not (past.state and past.state.own) and past.batches and not past.ended:
+        # With no `start`, the attributes were saved after the pass, and have counted it already.
+        if past.start and not (past.state and past.state.own) and past.batches and not past.ended:
             self._rewind(past.start)  # it has counted the pass, if it counts them as they begin
             self.open()
             self._read()
