@@ -6,6 +6,7 @@ Saved states hold these, so the function must never change.
 import os
 import zlib
 from array import array
+from collections import deque
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -42,7 +43,10 @@ def _digest(value: Any, crc: int, depth: int, budget: int) -> int:
         return zlib.crc32(repr(hash(value) if value and value == value else 0).encode(), crc)
     if not (depth and budget):
         return crc
-    if isinstance(value, list | tuple):
+    if isinstance(value, set | frozenset):
+        return zlib.crc32(repr(sum(_digest(x, 0, 1, 8) for x in value)).encode(), crc)
+    value = list(value) if isinstance(value, deque) else value
+    if isinstance(value, list | tuple | range):
         if value and type(value[0]) is int and (numbers := _of_numbers(value)) is not None:
             return zlib.crc32(numbers, crc)
         parts = value[:: len(value) // (4 * _PARTS) | 1]

@@ -68,6 +68,23 @@ class OwnGenerator:
         yield from self.order()
 
 
+class ShufflesInPlace(OwnGenerator):
+    def __init__(self):
+        self.rng, self.samples = random.Random(0), list(range(SIZE))
+
+    def order(self):
+        self.rng.shuffle(self.samples)
+        return self.samples[:]
+
+
+class SavesItsGenerator(OwnGenerator):
+    def state_dict(self):
+        return self.rng.bit_generator.state
+
+    def load_state_dict(self, state):
+        self.rng.bit_generator.state = state
+
+
 class GlobalGenerator(Told):
     def order(self):
         return torch.randperm(SIZE).tolist()
@@ -169,7 +186,7 @@ class StatefulIterator(Told):
 KINDS = [
     *(Told, Sized, AdvancesAtItsEnd, CountsPasses, OwnGenerator, GlobalGenerator, StartsAtTheLoad),
     *(ShufflesOnceAndSkips, RewindsAtItsEnd, SizedRewinds, Endless, Positionless, OwnIterator),
-    StatefulIterator,
+    *(StatefulIterator, ShufflesInPlace, SavesItsGenerator),
 ]
 
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.utils import data
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from aprefetch import DataLoader, fan_out, stream
 
@@ -36,11 +37,12 @@ def cut(make, count, other=None):
 @pytest.mark.parametrize("number", range(40))
 def test_the_rest_of_an_epoch_is_dealt_out_on_any_ranks_and_batch_size(number):
     rng, state, seen = random.Random(number), None, Counter()
+    kind = rng.choice([data.DistributedSampler, StatefulDistributedSampler])
     size, seed = rng.randint(40, 90), rng.choice([None, 1])
     for steps in (rng.randint(1, 2), rng.randint(0, 1), None):
         ranks, batch = rng.randint(1, 4), rng.randint(1, 3)
         for rank in reversed(range(ranks)):
-            sampler = data.DistributedSampler(range(size), ranks, rank)
+            sampler = kind(range(size), ranks, rank)
             loader = DataLoader(range(size), batch, sampler=sampler, seed=seed)
             if state:
                 loader.load_state_dict(state)
@@ -108,6 +110,19 @@ def test_a_state_that_nobody_asks_for_is_taken_rarely_or_never(workers):
         loader.state_dict()
     )
     assert rows(resumed) == rows(batches)
+
+
+class CountsLate(Stateful):
+    def __iter__(self):
+        self.at, self.start = self.start, 0
+        while self.at < self.length:
+            yield self.at
+            self.at += 1
+
+
+def test_a_workers_state_that_is_one_behind_repeats_nothing():
+    resumed, rest = cut(lambda: DataLoader(CountsLate(12), 2, num_workers=1), 3)
+    assert rows(resumed) == rest
 
 
 class Augments(Stateful):

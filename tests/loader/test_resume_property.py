@@ -72,6 +72,8 @@ class Program(NamedTuple):
             dataset = rng.choice([plain, plain, Noisy])
             sampler = rng.choice([*KINDS, *STOCK, stateful_distributed, stateful_random])
             options |= rng.choice([{}, {"seed": 3}])
+            if options["batch_size"] and rng.random() < 0.2:
+                options["torchdatas_batches"] = True
         is_endless = "Endless" in dataset.__name__ or sampler is Endless
         # What lasting workers have read ahead is lost to a break, by an amount that timing decides.
         may_break = not options.get("persistent_workers") or dataset is plain
@@ -87,15 +89,20 @@ class Program(NamedTuple):
         seed_everything(0)
         dataset, sampler = self.dataset(), self.sampler()
         seen, saves = [], []
-        with DataLoader(dataset, sampler=sampler, **self.options) as loader:
+        options = self.options | {"sampler": sampler}
+        if options.pop("torchdatas_batches", False):
+            batching = options.pop("batch_size"), options.pop("drop_last", False)
+            inner = range(SIZE) if options.pop("sampler") is None else sampler
+            options["batch_sampler"] = torchdatas.BatchSampler(inner, *batching)
+        with DataLoader(dataset, **options) as loader:
             told = {"loader": loader, "sampler": sampler, "dataset": dataset}.get(self.tells)
             if state is not None:
-                loader.load_state_dict(state)
+                loader.load_state_dict(stored(state))
                 if rng_state is not None:
                     torch.set_rng_state(rng_state)
 
             def save(done):
-                saves.append((len(seen), stored(loader.state_dict()), done, torch.get_rng_state()))
+                saves.append((len(seen), loader.state_dict(), done, torch.get_rng_state()))
 
             save(done)
             for epoch in range(state["epoch"] if state else 0, EPOCHS):
@@ -126,5 +133,5 @@ def test_a_run_that_is_cut_twice_equals_the_run_that_never_stopped(number):
         rest, saves = program.run(
             state, done if state["batch"] else 0, rng_state if restores else None
         )
-        assert rest == whole[count:], f"{program} {count} {state['epoch']} {rest} {whole}"
+        assert rest == whole[count:], f"{program} {count} {state['epoch']} {rest} {whole[count:]}"
         whole = rest

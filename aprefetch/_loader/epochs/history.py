@@ -12,7 +12,7 @@ from ..making.resumable import Stateful, has_state
 from ..making.work import Progress, Snapshot
 from ..settings import EpochNote, Settings
 from . import released, rngs
-from .attributes import Attributes
+from .attributes import Attributes, is_epoch
 from .layout import describe, fitted
 from .ledger import Ledger
 from .plan import Past, Plan, plan
@@ -109,7 +109,7 @@ class History:
         return {
             key: value
             for key, value in now.items()
-            if value != before.get(key) or (is_asked and key.endswith("epoch"))
+            if value != before.get(key) or (is_asked and is_epoch(key))
         }
 
     def migrate(self, settings: Settings) -> None:

@@ -39,7 +39,7 @@ def describe(settings: Settings, generators: int) -> dict[str, Any]:
 
 
 def serves_every_rank(settings: Settings) -> bool:
-    is_plain = dealer_of(settings) is not None and not has_state(dealer_of(settings))
+    is_plain = dealer_of(settings) is not None
     return is_plain and settings.in_order and not has_state(settings.recipe.dataset)
 
 
@@ -59,7 +59,7 @@ def fitted(position: Position, settings: Settings, now: dict[str, Any]) -> Posit
         _same(saved, now, "dataset length", "DistributedSampler")
         dealt = position.batch * (saved["batch_size"] or 1) * saved["number of ranks"]
         position = position._replace(dealt=position.dealt + dealt, batch=0, digest=0, drawn=0)
-        position = position._replace(layout=now)
+        position = position._replace(layout=now, sampler=None)
     elif mid_epoch:
         if now["number of batches"] == (saved["number of batches"] or 0) - position.batch:
             saved["number of batches"] = now["number of batches"]  # the user has resumed it

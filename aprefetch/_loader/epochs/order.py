@@ -127,11 +127,12 @@ class Order(Resumable[Work]):
         return self._replay(progress.state, progress)
 
     def _next(self) -> Work | None:
-        work = self._held.pop() if self._held else self._read()
+        work = self._held.pop(0) if self._held else self._read()
         if work is not None and self._spacing is not None and self.stateful.has_state():
             is_last = self.tally.ran_out
             if own := self.stateful.save() if is_last else self._spacing.save(self.stateful):
-                self.tally.snapshots[self.batches] = self.tally.latest._replace(own=own)
+                due = self.batches + (not is_last)  # a replay of one batch shows it to be whole
+                self.tally.snapshots[due] = self.tally.latest._replace(own=own)
         return work
 
     def _read(self) -> Work | None:
@@ -203,9 +204,12 @@ def _drawn_again(
 
     with (apart := rngs.Apart()):
         restore(origin.draws[0], whole=True)
+        opened_with = rngs.save()
         batches = sampling.iterate(own)
     before = partial(restore, origin.draws[-1], whole=own is None and len(origin.draws) > 1)
-    return _Lazily(before, batches, apart, once=has_stock_order(sampling.sampler))
+    lazy = _Lazily(before, batches, apart, once=has_stock_order(sampling.sampler))
+    lazy.drew_in_iter = bool(apart.states and rngs.changed(opened_with, apart.states))
+    return lazy
 
 
 def _seeded(
@@ -230,6 +234,8 @@ def _seeded(
 class _Lazily:
     """A sampler's iterator, with something done before its first draw and around each."""
 
+    drew_in_iter = False
+
     def __init__(
         self, before: Callable[[], object], batches: Iterator[Any], around: Any, once: bool = False
     ) -> None:
@@ -250,12 +256,12 @@ class _Lazily:
             return next(self._batches)
 
     def forget_draws(self) -> None:
-        self._first = getattr(self._around, "states", None)
+        self._first, self.drew_in_iter = getattr(self._around, "states", None), False
 
     def has_drawn(self) -> bool:
         """Tell whether the sampler has used the global generators, which were kept apart."""
         now = getattr(self._around, "states", None)
-        return bool(now and self._first and rngs.changed(self._first, now))
+        return self.drew_in_iter or bool(now and self._first and rngs.changed(self._first, now))
 
 
 def _stock_copy(sampler: Any, key: int, epoch: int | None) -> Any:

@@ -51,6 +51,11 @@ def leave_behind(
             order.follow(progress)
         elif order.go_to(progress._replace(digest=None) if not progress.state else progress):
             order.skip(max(before.drawn, before.batch + is_whole))
+            if is_whole and order.batches > max(before.drawn, before.batch):  # the next epoch's
+                if progress.state and progress.state.batches == before.batch:
+                    order.follow(progress._replace(ended=True))
+                else:
+                    order.go_to(progress)
     attributes.restore(told)
     if epoch is not None and epoch != before.sampler_epoch and epoch != settings.sampler_epoch():
         settings.restore_sampler_epoch(epoch)

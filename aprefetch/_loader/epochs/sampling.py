@@ -29,7 +29,10 @@ def dealer_of(settings: Settings) -> Any:
     """Return the `DistributedSampler`, if the order is exactly its own."""
     sampler = unbatched(settings.index_sampler)
     is_batched_plainly = sampler is not settings.index_sampler or not settings.recipe.batched
-    is_exact = getattr(type(sampler), "__iter__", None) is data.DistributedSampler.__iter__
+    is_exact = isinstance(sampler, data.DistributedSampler) and (
+        type(sampler).__iter__ is data.DistributedSampler.__iter__
+        or type(sampler).__module__.startswith("torchdata.")  # which only adds a count
+    )
     return sampler if is_exact and is_batched_plainly and not settings.skipped else None
 
 
@@ -89,7 +92,7 @@ def _rest_of(dealer: Any, dealt: int) -> list[int]:
     whole, ranks = copy.copy(dealer), dealer.num_replicas
     whole.rank, whole.num_replicas = 0, 1
     whole.num_samples = whole.total_size = len(dealer.dataset)
-    order = list(whole)
+    order = list(data.DistributedSampler.__iter__(whole))
     rest = order[dealt:]
     if dealer.drop_last:
         rest = rest[: len(rest) - len(rest) % ranks]

@@ -83,7 +83,7 @@ class IterableFetcher(Resumable[Outcome]):
                 made.append(self._make())
         if self._watched is not None:
             self._note_shared_draws(self._watched)
-        progress = self.progress()
+        progress = made[0].progress or self.progress()
         if self._is_worker:
             sent, self._sent = self._sent, (progress.state, progress.start)
             progress = progress._replace(
@@ -91,7 +91,7 @@ class IterableFetcher(Resumable[Outcome]):
                 start=None if progress.start is sent[1] else progress.start,
             )
         made[0].progress = progress
-        return made.pop()
+        return made.pop(0)
 
     def progress(self) -> Progress:
         return Progress(self.batches, self._state, self._ended, self.digest, self._start)
@@ -187,6 +187,7 @@ class IterableFetcher(Resumable[Outcome]):
 
     def _read(self) -> Outcome | None:
         made = [self._make()]
+        made[0].progress = self.progress()
         return None if made[0].exhausted else made.pop()
 
     def _make(self) -> Outcome:
@@ -219,14 +220,14 @@ class IterableFetcher(Resumable[Outcome]):
             del outcome  # or it would make a cycle with the traceback of its error
 
     def _keep(self, own: bytes | None) -> None:
-        """Only a replay shows how to restore generators, so such a snapshot waits for one batch."""
+        """A snapshot waits for one more batch, whose replay then shows that it was restored."""
         self._state, self._unproved = self._unproved or self._state, None
         if self.batches == 1 and self._on_demand and self._used_rngs():
             self._on_demand = False
         if own is not None or (self._ended and not self._on_demand):
             used, attributes = self._used_rngs(), self._attributes.save()
             saved = Snapshot(self.batches, self.digest, 0, own, used, attributes)
-            if used and not self._ended:
+            if not (self._ended or huggingface.is_stream(self._recipe.dataset)):
                 self._unproved = saved
             else:
                 self._state = saved

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
+from ..epochs import rngs
 from .work import Progress, Snapshot
 
 T = TypeVar("T")
@@ -150,16 +151,26 @@ class Resumable(Generic[T]):
         """Tell whether the state changes from batch to batch, as one with a position does."""
         if progress.digest is None or not progress.batches:
             return True
+        before = saved.own
         if self.batches == saved.batches:
-            if (following := self._read()) is None:
+            generators = rngs.save()
+            if not self._hold_one():
                 return True
-            self._held.append(following)
+            # Opening it may have moved a generator or a counter. If it shares the global
+            # generators, though, a second batch must wait for its turn.
+            if not rngs.changed(generators, rngs.save()):
+                between = self.stateful.save()
+                before = between if self._hold_one() else before
         now = self.stateful.save()
-        if now is None or saved.own is None or now == saved.own:
+        if now is None or before is None or now == before:
             return False
         with contextlib.suppress(Exception):  # arrays have no plain equality
-            return bool(pickle.loads(now) != pickle.loads(saved.own))
+            return bool(pickle.loads(now) != pickle.loads(before))
         return True
+
+    def _hold_one(self) -> bool:
+        self._held += [] if (following := self._read()) is None else [following]
+        return following is not None
 
     def _rewind(self, start: Progress | None) -> None:
         if start is not None and start.state is not None:
