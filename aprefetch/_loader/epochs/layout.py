@@ -10,7 +10,7 @@ from ..making.resumable import has_state
 from ..settings import Settings, length_of
 from . import rngs
 from .position import Position
-from .sampling import dealer_of, unbatched
+from .sampling import dealer_of, is_batcher, unbatched
 
 _DEALING = ("batch_size", "number of batches", "number of ranks")
 _OF_THE_EPOCH = ("dataset length", "DistributedSampler", *_DEALING)
@@ -21,7 +21,7 @@ def describe(settings: Settings, generators: int) -> dict[str, Any]:
     """`generators` is a digest of the samplers' own, from before their first use."""
     recipe, dealer = settings.recipe, dealer_of(settings)
     replicas = (getattr(each, "num_replicas", None) for each in settings.samplers())
-    is_plainly_batched = type(settings.index_sampler) is data.BatchSampler
+    is_plainly_batched = is_batcher(settings.index_sampler)
     return {
         "seed": settings.seed,
         "kind of dataset": "iterable" if recipe.iterable else "map-style",

@@ -127,7 +127,7 @@ class Order(Resumable[Work]):
         return self._replay(progress.state, progress)
 
     def _next(self) -> Work | None:
-        work = self._held.pop(0) if self._held else self._read()
+        work = self._read()
         if work is not None and self._spacing is not None and self.stateful.has_state():
             is_last = self.tally.ran_out
             if own := self.stateful.save() if is_last else self._spacing.save(self.stateful):

@@ -20,9 +20,16 @@ def sampler_attributes(settings: Settings, first: dict[str, int]) -> Attributes:
     return Attributes({"loader": loader} | samplers, users, first)
 
 
+def is_batcher(sampler: Any) -> bool:
+    """Tell whether it only groups the indices of the sampler under it."""
+    kind = type(sampler)
+    is_torchdatas = kind.__module__.startswith("torchdata.") and kind.__name__ == "BatchSampler"
+    return kind is data.BatchSampler or is_torchdatas
+
+
 def unbatched(sampler: Any) -> Any:
     """Return the sampler whose state stands between two batches whenever one has been drawn."""
-    return sampler.sampler if type(sampler) is data.BatchSampler else sampler
+    return sampler.sampler if is_batcher(sampler) else sampler
 
 
 def dealer_of(settings: Settings) -> Any:
@@ -51,16 +58,16 @@ class Sampling:
 
     def iterate(self, own: bytes | None) -> Iterator[Any]:
         sampler = self.sampler
-        if type(sampler) is not data.BatchSampler:
+        if not is_batcher(sampler):
             return self.stateful.iterate(own)  # type: ignore[no-any-return]
         if has_stock_order(sampler):
             return iter(sampler)
         batching: Any = _Batching(sampler, lambda: self.stateful.iterate(own))
-        return data.BatchSampler.__iter__(batching)
+        return type(sampler).__iter__(batching)  # type: ignore[no-any-return]
 
     def is_last(self, indices: Any) -> bool:
         """Tell whether drawing this batch has run the sampler to its end."""
-        return type(self.sampler) is data.BatchSampler and len(indices) < self.sampler.batch_size
+        return is_batcher(self.sampler) and len(indices) < self.sampler.batch_size
 
 
 class _Batching:
@@ -84,7 +91,7 @@ class _Iterable:
 
 
 def _is_pytorchs(sampler: Any) -> bool:
-    return type(sampler).__module__.startswith(("torch.", "builtins"))
+    return type(sampler).__module__.startswith(("torch.", "builtins")) or is_batcher(sampler)
 
 
 def _rest_of(dealer: Any, dealt: int) -> list[int]:

@@ -50,6 +50,7 @@ class IterableFetcher(Resumable[Outcome]):
         self._state: Snapshot | None = None
         self._start = Progress(is_past=True)
         self._unproved: Snapshot | None = None
+        self._held: list[Outcome] = []
         self._sent: tuple[Any, Any] = (None, None)
         self._watched: dict[str, Any] | None = None  # the shared generators, at the start
 
@@ -83,7 +84,7 @@ class IterableFetcher(Resumable[Outcome]):
                 made.append(self._make())
         if self._watched is not None:
             self._note_shared_draws(self._watched)
-        progress = made[0].progress or self.progress()
+        progress = self.progress()
         if self._is_worker:
             sent, self._sent = self._sent, (progress.state, progress.start)
             progress = progress._replace(
@@ -144,7 +145,7 @@ class IterableFetcher(Resumable[Outcome]):
             elif not self.go_to(progress):
                 raise NotRepeated.after(progress)
         if progress.state and progress.state.own and huggingface.is_stream(self._recipe.dataset):
-            if not (self._held or self._ended):
+            if not self._ended:  # it takes up a loaded state only as it is read
                 self._held.append(self._make())
             huggingface.forget_loaded_state(self._recipe.dataset)
 
@@ -187,7 +188,6 @@ class IterableFetcher(Resumable[Outcome]):
 
     def _read(self) -> Outcome | None:
         made = [self._make()]
-        made[0].progress = self.progress()
         return None if made[0].exhausted else made.pop()
 
     def _make(self) -> Outcome:

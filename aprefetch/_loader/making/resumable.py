@@ -27,6 +27,10 @@ class Stateful:
     def has_state(self) -> bool:
         return self._iterator is not None or has_state(self.holder)
 
+    def is_exact(self) -> bool:
+        """Tell whether its state is known to hold the position, as those of our own datasets do."""
+        return bool(getattr(self.holder, "__aprefetch_exact__", False))
+
     def save(self) -> bytes | None:
         """What cannot give its state just now is replayed."""
         holders = {"dataset": self.holder, "iterator": self._iterator}
@@ -72,12 +76,10 @@ class Resumable(Generic[T]):
     def __init__(self, stateful: Stateful) -> None:
         self.stateful = stateful
         self.batches = self.digest = 0
-        self._held: list[T] = []  # read to test a state, and still to be given
 
     def open(self, saved: Snapshot | None = None) -> None:
         """Begin to iterate, at a snapshot or afresh."""
         self.batches, self.digest = (saved.batches, saved.digest) if saved else (0, 0)
-        self._held.clear()
 
     def go_to(self, progress: Progress) -> bool:
         """Try the latest snapshot, and then a replay from the start. Return whether one led there.
@@ -89,9 +91,10 @@ class Resumable(Generic[T]):
             return self._replay_all(progress, None)
         pristine = self.stateful.save()
         # The global generators may shuffle once, as it is opened, or be drawn from all along.
-        for each in [saved, saved._replace(rngs=None)] if saved.rngs else [saved]:
+        tries = [saved, saved._replace(rngs=None)] if saved.rngs else [saved]
+        for each in tries if self._holds_the_position(saved, progress) else ():
             self._rewind(start)
-            if self._replay(each, progress) and self._has_moved(saved, progress):
+            if self._replay(each, progress):
                 return True
         if self._replay_all(progress, pristine):
             return True
@@ -121,10 +124,18 @@ class Resumable(Generic[T]):
                 found += [] if self._read() is None else [self.digest]
             return found
 
+        def goes_on(rest: list[int]) -> bool:
+            """Tell whether an `iter()` after a break takes up where that left off."""
+            if len(rest) == 2:
+                return digests(saved, 1) + digests(None, 1) == rest
+            following = digests(None, 2)
+            digests(saved, 2)
+            return digests(None, 1) + digests(None, 1) == following
+
         if past.ended or past.batches:
             if not (rest := digests(saved, 1 if past.ended else 2)):
                 return
-            if not past.ended and digests(saved, 1) + digests(None, 1) != rest:  # it starts again
+            if not (past.ended or goes_on(rest)):
                 digests(saved, 1)
                 return
         self.stateful.load(saved.own)
@@ -147,30 +158,22 @@ class Resumable(Generic[T]):
             pass
         return self.batches == progress.batches and progress.digest in (None, self.digest)
 
-    def _has_moved(self, saved: Snapshot, progress: Progress) -> bool:
-        """Tell whether the state changes from batch to batch, as one with a position does."""
-        if progress.digest is None or not progress.batches:
+    def _holds_the_position(self, saved: Snapshot, progress: Progress) -> bool:
+        """Tell whether the state changes from batch to batch, and not only as a pass is opened."""
+        if progress.digest is None or not progress.batches or self.stateful.is_exact():
             return True
-        before = saved.own
-        if self.batches == saved.batches:
-            generators = rngs.save()
-            if not self._hold_one():
-                return True
-            # Opening it may have moved a generator or a counter. If it shares the global
-            # generators, though, a second batch must wait for its turn.
-            if not rngs.changed(generators, rngs.save()):
-                between = self.stateful.save()
-                before = between if self._hold_one() else before
-        now = self.stateful.save()
+        states = [saved.own]
+        with rngs.globals_restored():
+            self._rewind(progress.start)
+            self.open(saved)
+            while len(states) < 3 and self._read() is not None:
+                states.append(self.stateful.save())
+        before, now = states[-2:] if len(states) > 1 else (b"", b"at its end")
         if now is None or before is None or now == before:
             return False
         with contextlib.suppress(Exception):  # arrays have no plain equality
             return bool(pickle.loads(now) != pickle.loads(before))
         return True
-
-    def _hold_one(self) -> bool:
-        self._held += [] if (following := self._read()) is None else [following]
-        return following is not None
 
     def _rewind(self, start: Progress | None) -> None:
         if start is not None and start.state is not None:
