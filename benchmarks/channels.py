@@ -4,7 +4,9 @@ import argparse
 import asyncio
 import collections
 import contextlib
+import resource
 from functools import partial
+from itertools import islice
 from statistics import median
 from time import perf_counter
 
@@ -93,6 +95,29 @@ def senders():
     yield Table(title, ["Rollout", "Speed"], rows)
 
 
+def _burst(sender):
+    async def puts():
+        await asyncio.gather(*map(sender.put, range(32)))
+
+    asyncio.run(puts())
+
+
+def crowd():
+    """40 actor processes with 32 puts each, under the usual limit of descriptors."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    channel, context = aprefetch.Channel(64), torch.multiprocessing.get_context("fork")
+    processes = [context.Process(target=_burst, args=(channel.sender(),)) for _ in range(40)]
+    for process in processes:
+        process.start()
+    got = sum(1 for _ in islice(aprefetch.stream(channel, "cpu", timeout=30), 40 * 32))
+    for process in processes:
+        process.join()
+    channel.close()
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    yield Table("40 actors with 32 puts each", ["Put", "Arrived"], [[40 * 32, got]])
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    report(run_sections([actors, senders], argparse.ArgumentParser(description=__doc__)))
+    report(run_sections([actors, senders, crowd], argparse.ArgumentParser(description=__doc__)))

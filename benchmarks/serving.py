@@ -5,11 +5,13 @@ import asyncio
 import collections
 import contextlib
 import json
+import logging
 import random
 import socket
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
 from time import perf_counter
@@ -114,6 +116,59 @@ def overhead(batches=300):
     yield Table("Batcher's throughput, relative to calling the model", ["Model", "Speed"], rows)
 
 
+def grouping(count=1024):
+    """Requests of 8 to 512 tokens into a small transformer, from 256 clients."""
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    embed, encode = torch.nn.Embedding(100, 64), layer.eval()
+    rng = random.Random(0)
+    lengths = [round(8 * 64 ** rng.random()) for _ in range(count)]
+
+    def model(tokens):
+        return encode(embed(tokens), src_key_padding_mask=tokens == 0)[:, 0]
+
+    async def serve(group_by):
+        pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+        left, waits = iter(lengths), collections.defaultdict(float)
+
+        async def client():
+            for length in left:
+                start = perf_counter()
+                await batcher.submit(torch.ones(length, dtype=torch.int64))
+                group = (length - 1).bit_length()
+                waits[group] = max(waits[group], perf_counter() - start)
+
+        start = perf_counter()
+        async with aprefetch.Batcher(model, "cpu", collate=pad, group_by=group_by) as batcher:
+            await asyncio.gather(*(client() for _ in range(256)))
+        return perf_counter() - start, max(waits.values())
+
+    keys = {"without": None, "with": lambda tokens: (len(tokens) - 1).bit_length()}
+    results = interleave(
+        {name: lambda key=key: aprefetch.run(serve(key)) for name, key in keys.items()}, 3
+    )
+    (plain, plain_worst), (grouped, worst) = (zip(*each, strict=True) for each in results.values())
+    rows = [[ratio(plain, grouped), duration(list(worst)), duration(list(plain_worst))]]
+    yield Table("group_by", ["Throughput", "Longest wait of any group", "Without it"], rows)
+
+
+def backlog():
+    async def drain(count):
+        gate = threading.Event()
+        async with aprefetch.Batcher(lambda x: gate.wait() and x, max_pending=count) as batcher:
+            tasks = [asyncio.create_task(batcher.submit(number)) for number in range(count)]
+            await asyncio.sleep(0.1)
+            start = perf_counter()
+            gate.set()
+            for task in tasks:
+                await task
+        return perf_counter() - start
+
+    times = interleave({n: lambda n=n: aprefetch.run(drain(n)) for n in (10_000, 100_000)}, 3)
+    yield Table(
+        "A backlog", ["100,000 requests against 10,000"], [[ratio(times[100_000], times[10_000])]]
+    )
+
+
 async def hammer(port, path, connections=64, seconds=3):
     body = json.dumps({"pixels": [8] * 64})
     request = (
@@ -173,4 +228,10 @@ def over_http():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    report(run_sections([overhead, load, over_http], argparse.ArgumentParser(description=__doc__)))
+    logging.disable()  # the malformed batches' errors
+    report(
+        run_sections(
+            [overhead, grouping, backlog, load, over_http],
+            argparse.ArgumentParser(description=__doc__),
+        )
+    )

@@ -56,7 +56,8 @@ API = {
     },
     "Batcher": {
         "__init__": "(self, fn, device=None, *, max_size=32, max_wait=0.0, max_pending=1024, "
-        "collate=None, unbatch=None)",
+        "collate=None, unbatch=None, isolate=False, group_by=None)",
+        "stats": "(self)",
         "submit": "(self, sample)",
         "iterate": "(self, sample)",
         "pending": None,

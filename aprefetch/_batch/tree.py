@@ -42,6 +42,10 @@ class Node:
         self.keys = keys
         self.children = children
 
+    @property
+    def kind(self) -> Any:
+        return self.make
+
     def build(self, children: list[Any]) -> Any:
         if self.make is dict:
             return dict(zip(self.keys or (), children, strict=True))
@@ -56,7 +60,8 @@ class Node:
 class _ObjectNode(Node):
     """Any container but a plain list, tuple or dict."""
 
-    __slots__ = ("by_attribute", "moves_itself")
+    __slots__ = ("by_attribute", "moves_itself", "kind")
+    kind: Any
 
 
 class _Scalars(Node):
@@ -193,7 +198,7 @@ class Flat:
         if opened is None:
             return Opaque(value)
         node = _ObjectNode(opened.make, opened.keys, [])
-        node.by_attribute = opened.by_attribute
+        node.by_attribute, node.kind = opened.by_attribute, type(value)
         node.moves_itself = moves_itself(value)
         if outer is not None:
             self._prying = (*outer, id(value))
@@ -252,6 +257,11 @@ def is_branch(spec: Spec) -> TypeGuard[Node]:
     return isinstance(spec, Node) and (type(spec) is not _Scalars or spec.values is None)
 
 
+def scalars_of(spec: Spec) -> Sequence[Any] | None:
+    """Return the items of a long list or tuple of Python scalars, with no walk."""
+    return spec.values if type(spec) is _Scalars else None
+
+
 def leaf_indices(spec: Spec) -> Iterator[int]:
     if isinstance(spec, int):
         yield spec
@@ -268,22 +278,6 @@ def opaque_values(spec: Spec) -> Iterator[Any]:
     elif is_branch(spec):
         for child in spec.children:
             yield from opaque_values(child)
-
-
-def form_of(spec: Spec, leaves: Sequence[Any]) -> object:
-    """Return a key that is equal for samples of one structure, shapes, dtypes and devices."""
-    if isinstance(spec, int):
-        leaf = leaves[spec]
-        shape = None if getattr(leaf, "is_nested", False) else leaf.shape
-        return type(leaf), leaf.dtype, shape, getattr(leaf, "device", None)
-    if isinstance(spec, Opaque):
-        return type(spec.value)
-    if type(spec) is _Scalars and spec.values is not None:
-        return tuple(map(type, spec.values))
-    children = [form_of(child, leaves) for child in spec.children]
-    return (
-        tuple(children) if spec.keys is None else frozenset(zip(spec.keys, children, strict=True))
-    )
 
 
 def _detach(spec: Spec) -> None:

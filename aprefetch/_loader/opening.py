@@ -76,7 +76,8 @@ class Opening:
         origin = history.origin(settings, plan, None)
         if self._how.by_pytorch is not None:
             return self._delegate(origin._replace(draws=[rngs.save()]), Progress())
-        if not (settings.recipe.iterable or self._how.on_demand):
+        is_drawn_early = not self._how.on_demand or history.global_rng is not None
+        if is_drawn_early and not settings.recipe.iterable:
             origin = origin._replace(sampler=history.samplers_start(settings))
         # Copies of the dataset that last go on by themselves. A saved state has to say from where.
         ends = history.workers_ends(settings) if self._crew.is_running() else ()

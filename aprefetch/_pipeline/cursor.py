@@ -238,6 +238,8 @@ class Cursor:
         if fatal:
             self._steady, self._outcome = False, "failed"
         for lane, parcel in parcels:
+            if parcel.receipt is not None:
+                parcel.receipt.failed()
             lane.drop(parcel) if fatal else lane.skip(parcel)
         if fatal:
             self._pass.leave(self._lanes)

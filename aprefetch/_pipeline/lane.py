@@ -22,6 +22,7 @@ from .._device.mover import Mover
 from .._device.ordering import Fence, Handover
 from .._observe import timeline
 from .._observe.meter import Meter
+from .._sources.reader import Receipt
 from .._sync.overlap import Guard, current_guard
 from .._sync.waiting import Condition
 from .options import Options
@@ -50,6 +51,7 @@ class Parcel:
         "error",
         "fatal",
         "stray",
+        "receipt",
     )
 
     def __init__(self, batch: Any, nbytes: int) -> None:
@@ -63,6 +65,7 @@ class Parcel:
         self.error: BaseException | None = None
         self.fatal = False  # the error ends the consumer's pass
         self.stray: Stray | None = None
+        self.receipt: Receipt | None = None
 
 
 class BatchQueue:
@@ -243,6 +246,8 @@ class Lane:
         self.skipped = True
         self.meter.dropped += parcel.round is not None
         parcel.error = None  # or its traceback would lead back to it
+        if parcel.receipt is not None:
+            parcel.receipt.dropped()
         self.queue.bytes_out = max(self.queue.bytes_out, parcel.offset)
         self.queue.round_gone = max(
             self.queue.round_gone, -1 if parcel.round is None else parcel.round
@@ -297,6 +302,8 @@ class Lane:
         if parcel.fence is not None:
             self.mover.deliver(parcel.fence)
         self.meter.count_delivery(parcel.nbytes)
+        if parcel.receipt is not None:
+            parcel.receipt.delivered()
         if parcel.marks is not None:
             self.last = parcel.round or 0, parcel.marks
         return parcel.batch
@@ -304,6 +311,8 @@ class Lane:
     def skip(self, parcel: Parcel) -> None:
         """Go on past a parcel that was taken, and is not delivered."""
         self.meter.dropped += parcel.round is not None
+        if parcel.receipt is not None:
+            parcel.receipt.dropped()
         parcel.error = None
         if parcel.marks is not None:
             self.last = parcel.round or 0, parcel.marks

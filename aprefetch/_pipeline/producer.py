@@ -103,7 +103,8 @@ class Producer:
         self.transform_trust = Trust("the transform", forced=forced or is_ours)
         to_gpu = options.pin and all(lane.mover.device.type == "cuda" for lane in audience.lanes)
         self.reader = source.reader(Reading(self, jobs, to_gpu, (trust, self.transform_trust)))
-        snapshot = not source.fresh if options.snapshot is None else options.snapshot
+        is_safe = source.fresh and not (source.lends and options.transform is not None)
+        snapshot = not is_safe if options.snapshot is None else options.snapshot
         self.router = ROUTERS[options.mode](len(audience.lanes), options, snapshot, start.ahead)
         self._options = options
         self._start = start
@@ -211,6 +212,8 @@ class Producer:
 
     def settle(self, *, slow_too: bool = False) -> None:
         """Draw the consequences of the lanes' states, and wake whoever they concern."""
+        if self.is_over():
+            self.reader.recall()
         self.audience.discard(keeps=self.keeps(), slow_too=slow_too)
         self._note_loss()
         self.wake()
@@ -282,6 +285,11 @@ class Producer:
                 audience.times.describe(flat.leaves)
             parcels = router.stage(batch, flat, audience.lanes, chosen)
         self.last_mark = mark
+        if (receipt := self.reader.receipt) is not None:
+            for parcel in filter(None, parcels):
+                parcel.receipt, receipt.holders = receipt, receipt.holders + 1
+            if not (receipt.holders or self.is_over()):
+                receipt.failed()
         self._put(router.number(audience.lanes, chosen, parcels, mark))
 
     def handle(self, error: BaseException) -> None:
@@ -290,6 +298,8 @@ class Producer:
             self.steward.note_lost_batches()
         if isinstance(error, Interrupted | Halted):
             return
+        if self.reader.receipt is not None:
+            self.reader.receipt.failed()
         may_go_on = isinstance(error, Exception) and not isinstance(error, CannotHold)
         survives = self.was_opened() and may_go_on and self.reader.survives(error)  # type: ignore[arg-type]
         with workers_released(error):

@@ -3,15 +3,18 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, Self
 
 import anyio
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from .. import _checks
-from .._batch.tree import Flat, form_of
+from .._batch.forms import exact_form, loose_form
+from .._batch.tree import Flat
 from .._device.cuda import make_mover
 from .._device.resolve import DeviceLike, resolve_device
 from .._errors import Overloaded
@@ -21,7 +24,8 @@ from .._sync.waiting import Condition, running_loop
 from .item import Item
 from .reader import ReplyQueue, ReplyReader
 from .requests import Reply, Request, RequestQueue
-from .server import Server, fail
+from .server import Model, Server, settle
+from .stats import BatcherStats
 from .taking import NEVER, NOW, Taker
 
 
@@ -38,6 +42,9 @@ class Batcher:
         max_pending: Most requests waiting for a batch; one more raises `Overloaded`.
         collate: Makes a batch from a list of samples. The default is `default_collate`.
         unbatch: Makes one reply per request from a result, as `list` does from a list of them.
+        isolate: `fn` may be run again, so a batch that fails is halved until only the bad
+            requests fail, each with its own error.
+        group_by: Gives a sample's key, such as its rounded length. Only equal keys share a batch.
     """
 
     def __init__(
@@ -50,15 +57,18 @@ class Batcher:
         max_pending: int = 1024,
         collate: Callable[[list[Any]], Any] | None = None,
         unbatch: Callable[[Any], Iterable[Any]] | None = None,
+        isolate: bool = False,
+        group_by: Callable[[Any], Hashable] | None = None,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function or other callable, not {fn!r}")
         _checks.sync_function("unbatch", unbatch)
-        self._unbatch = unbatch
+        _checks.flag("isolate", isolate)
+        _checks.sync_function("group_by", group_by)
         self._server: Server | None = None
         _checks.sync_function("collate", collate)
-        self._fn = fn
-        self._collate = default_collate if collate is None else collate
+        self._model = Model(fn, default_collate if collate is None else collate, unbatch, isolate)
+        self._group_by, self._stats = group_by, BatcherStats()
         self._max_wait = _checks.seconds("max_wait", max_wait, zero_ok=True)
         self._max_pending = _checks.whole_number("max_pending", max_pending, 1)
         self._max_size = min(_checks.whole_number("max_size", max_size, 1), self._max_pending)
@@ -67,8 +77,7 @@ class Batcher:
         if is_async and self._mover.device.type == "mps":
             raise ValueError("an async fn cannot be given batches on MPS; use device='cpu'")
         self._lock = threading.Lock()
-        # A custom collate may well join samples of different shapes, by padding them.
-        self._pending = RequestQueue(by_form=self._collate is default_collate)
+        self._pending = RequestQueue()
         self._running: list[Request] = []
         self._arrival = Condition()
         self._accepting = False
@@ -79,7 +88,7 @@ class Batcher:
         running_loop()
         if self._accepting or self._jobs.alive():
             raise RuntimeError("this Batcher is already running")
-        self._server = server = Server(self._fn, self._collate, self._unbatch, self._mover)
+        self._server = server = Server(self._model, self._mover, self._stats)
         with self._lock:
             if self._mover.device.type == "mps":  # which is not safe to use from two threads
                 self._jobs.adopt("batcher", asyncio.create_task(self._serve_on_loop(server)))
@@ -113,6 +122,10 @@ class Batcher:
         """How many requests wait for a batch."""
         return len(self._pending)
 
+    def stats(self) -> BatcherStats:
+        """Return the requests served and refused, the batch sizes, and where the time went."""
+        return self._stats.copy()
+
     async def submit(self, sample: Any) -> Any:
         """Return this sample's row of the result. Raise `Overloaded` at once if too many wait."""
         reply = running_loop().create_future()
@@ -136,8 +149,22 @@ class Batcher:
 
     def _enqueue(self, sample: Any, reply: Reply) -> Request:
         self._check_accepting()  # before any copying: refusals are many just when time is short
-        flat = Flat(sample)
-        request = Request(Item(sample, flat, snapshot=True), form_of(flat.spec, flat.leaves), reply)
+        flat, stacks = Flat(sample), self._model.collate is default_collate
+        form = exact_form(flat) if stacks else loose_form(flat)  # another collate may pad
+        key = None if self._group_by is None else self._group_by(sample)
+        if not isinstance(key, Hashable) or isinstance(key, Tensor):
+            raise TypeError(
+                f"group_by must give a number, string or tuple, not a {type(key).__name__}"
+            )
+        request = Request(Item(sample, flat, snapshot=True), form, key, reply)
+        if stacks and any(getattr(leaf, "__dict__", None) for leaf in flat.leaves):
+            request.goes_alone = True
+            warnings.warn(
+                "the default collate would give all requests the first one's metadata, so each is "
+                "run alone; give the Batcher that library's own `collate`, as MONAI has one",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         with self._lock:
             self._check_accepting()
             self._pending.add(request)
@@ -157,6 +184,7 @@ class Batcher:
                 "the Batcher is not running; submit inside `async with`"
             )
         if len(self._pending) >= self._max_pending:
+            self._stats.refused += 1
             raise Overloaded(f"{self._max_pending} requests are already waiting (max_pending)")
 
     def _serve(self, server: Server) -> None:
@@ -188,7 +216,7 @@ class Batcher:
 
     def _in_forked_child(self) -> None:
         self._lock, self._jobs, self._accepting = threading.Lock(), Jobs(), False
-        self._pending, self._running = RequestQueue(by_form=self._collate is default_collate), []
+        self._pending, self._running = RequestQueue(), []
 
     def _abort(self) -> None:
         with self._lock:
@@ -197,6 +225,7 @@ class Batcher:
             while self._pending:
                 unanswered += self._pending.take(self._max_size)
             self._arrival.notify()
-        fail(unanswered, anyio.ClosedResourceError("the Batcher was cancelled"), "the Batcher")
+        errors = [anyio.ClosedResourceError("the Batcher was cancelled") for _ in unanswered]
+        settle(unanswered, errors, "set_exception")
         if self._server is not None:
             self._server.cancel_if_unwanted()

@@ -1,13 +1,10 @@
 """`Channel`: a bounded source that tasks, threads and other processes push into."""
 
 import asyncio
-import warnings
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 from weakref import finalize
 
 import anyio
@@ -16,92 +13,18 @@ from torch.utils.data import default_collate
 from .. import _checks
 from .._batch.reachable import ATOMS
 from .._batch.tree import Flat
-from .._device.mover import Mover
-from .._device.resolve import CPU
-from .._errors import deliverable
-from .._sources.reader import END, Interrupted, Reader
-from .._sources.restart import GOES_ON
-from .._sources.source import Reading, Source
 from .._sync import process
-from .._sync.executor import Executor, run_here
-from .._sync.threads import Jobs
-from .._sync.waiting import (
-    Bell,
-    running_loop,
-    wait_for_future,
-    wake_task,
-)
+from .._sync.waiting import running_loop, wake_task
 from .item import Item
 from .mailbox import Mailbox
+from .outlets import Batches, Outlet
 from .post import Post
 from .remote import ChannelSender
-from .taking import NOW
 
 T = TypeVar("T")
 
 
-class _ChannelSource(Source):
-    """A `Channel`, or its batches."""
-
-    is_shared = True
-
-    def __init__(self, value: "_Outlet[Any]") -> None:
-        super().__init__(value)
-        self.fresh = self.is_harmless = value._fresh
-        self.restart = GOES_ON
-
-    def reader(self, reading: Reading) -> Reader:
-        return _ChannelReader(reading.owner)
-
-    def may_own_workers(self) -> bool:
-        return False
-
-    def advice(self) -> str:
-        return "The channel's producers are too slow: add more of them."
-
-
-class _ChannelReader(Reader):
-    """Takes nothing from the channel once nobody wants it."""
-
-    def read(self) -> Any:
-        try:
-            return self.iterator._read(lambda: not self._owner.is_wanted(), self.bell)
-        except StopIteration:
-            return END
-
-    def survives(self, error: Exception) -> bool | None:
-        return False if self.iterator._has_ended() else None  # it would raise that for ever
-
-    def interrupt(self, for_good: bool) -> None:
-        self.bell.put(None)
-
-
-class _Outlet(Generic[T]):
-    """Serves `for`, `async for` and `stream` alike."""
-
-    _fresh = True
-
-    def _read(self, called_off: Callable[[], bool], bell: Bell | None) -> Any:
-        raise NotImplementedError
-
-    def _has_ended(self) -> bool:
-        raise NotImplementedError
-
-    def __aprefetch_source__(self) -> Source:
-        return _ChannelSource(self)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __aiter__(self) -> Self:
-        return self
-
-    def __next__(self) -> T:
-        item: T = self._read(lambda: False, None)
-        return item
-
-
-class Channel(_Outlet[T]):
+class Channel(Outlet[T]):
     """A queue of at most `capacity` items, to be read with `stream`, `async for` or `for`.
 
     Args:
@@ -123,24 +46,23 @@ class Channel(_Outlet[T]):
         self._box = Mailbox(capacity, overflow)
         self._snapshot = snapshot
         self._post: Post | None = None
-        # Batches that have left the queue, by size. They outlast a wait that is cancelled.
-        self._collating: dict[int, deque[Future[Item]]] = {}
+        self._unclaimed: list[Any] = []
         self._is_inherited = False
         self._hooks = process.Hooks(self._abort, self._in_forked_child)
 
     @property
     def dropped(self) -> int:
-        """How many items "drop_oldest" has pushed out."""
-        return self._box.dropped
+        """How many items "drop_oldest" has pushed out, or an error has taken the place of."""
+        return self._up_to_date().dropped
 
     @property
     def pending(self) -> int:
         """How many items wait for the consumer."""
-        return len(self._box.items)
+        return len(self._up_to_date().items)
 
     async def put(self, item: T) -> None:
         """Add an item. If this is cancelled, the item was not added."""
-        box, taken = self._box, self._take_from_caller(item)
+        box, taken = self._for_putting(), self._take_from_caller(item)
         woken = running_loop().create_future()
         turn = partial(_wake_task, woken)
         try:
@@ -149,14 +71,13 @@ class Channel(_Outlet[T]):
             await (asyncio.sleep(0) if has_room else woken)  # other tasks always get a turn
             with box.lock:
                 box.add(taken, turn)
-        except BaseException as error:
-            if not isinstance(error, GeneratorExit) or not box.lock.locked():  # the collector's
-                box.withdraw(turn)
+        except BaseException:
+            box.withdraw(turn)
             raise
 
     def put_sync(self, item: T) -> None:
         """Add an item from a thread, blocking it while `put` would wait."""
-        box, taken, bell = self._box, self._take_from_caller(item), SimpleQueue[None]()
+        box, taken, bell = self._for_putting(), self._take_from_caller(item), SimpleQueue[None]()
 
         def turn() -> bool:
             bell.put(None)
@@ -175,9 +96,9 @@ class Channel(_Outlet[T]):
 
     def sender(self) -> ChannelSender[T]:
         """Return a picklable end, with `put`, `put_sync` and `close`, for another process."""
-        if self._post is None:  # an inherited one still leads to the parent
-            self._warn_if_inherited()
-        with self._box.lock:
+        if self._is_inherited and self._post is not None:  # which still leads to the parent
+            return self._post.sender()
+        with self._mailbox().lock:
             if self._box.closed:
                 raise anyio.ClosedResourceError("the channel is closed")
             if self._post is None:
@@ -189,9 +110,12 @@ class Channel(_Outlet[T]):
         """End the channel: its consumer gets what is queued, and then the end or `error`."""
         if error is not None and not isinstance(error, BaseException):
             raise TypeError(f"error must be an exception object or None, not {error!r}")
-        if error is not None:
-            self._warn_if_inherited()
-        self._box.close(error)
+        if self._is_inherited and error is None:
+            return
+        box = self._mailbox()
+        if self._post is not None:
+            self._post.seal()
+        box.close(error)
         self._abort()
 
     def batches(
@@ -200,7 +124,7 @@ class Channel(_Outlet[T]):
         *,
         max_wait: float | None = None,
         collate: Callable[[list[T]], Any] | None = None,
-    ) -> "_Batches":
+    ) -> Batches:
         """Group the items. A short batch goes once its oldest item is `max_wait` seconds old."""
         if _checks.whole_number("size", size, 1) > self._box.capacity:
             raise ValueError(
@@ -210,10 +134,12 @@ class Channel(_Outlet[T]):
         if max_wait is not None:
             max_wait = _checks.seconds("max_wait", max_wait, zero_ok=True)
         _checks.sync_function("collate", collate)
-        return _Batches(self, size, max_wait, default_collate if collate is None else collate)
+        return Batches(
+            self, size, max_wait, default_collate if collate is None else collate, self._unclaimed
+        )
 
     async def __anext__(self) -> T:
-        box = self._box
+        box = self._mailbox()
         if box.items:
             await asyncio.sleep(0)
             with box.lock:
@@ -221,45 +147,33 @@ class Channel(_Outlet[T]):
                     return box.pop().accept()  # type: ignore[no-any-return]
         if not (items := await box.taker(lambda: box.due(1, None)).wait_async(lambda: box.take(1))):
             raise StopAsyncIteration
-        item: T = items[0].accept()
+        item: T = items[0].item.accept()
         return item
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Channel cannot be pickled; give another process channel.sender()")
 
-    def _warn_if_inherited(self, stacklevel: int = 3) -> None:
+    def _mailbox(self) -> Mailbox:
         if self._is_inherited:
-            warnings.warn(
-                "this is a forked copy of the Channel, so its items never reach the process that "
-                "made it; call channel.sender() there, and give that to the actor instead",
-                RuntimeWarning,
-                stacklevel=stacklevel,
+            raise RuntimeError(
+                "this is a forked copy of the Channel, which is cut off from the process that made "
+                "it; call channel.sender() there, and give that to the actor instead"
             )
-            self._is_inherited = False
+        return self._box
 
     def _take_from_caller(self, item: T) -> Item:
-        self._warn_if_inherited(stacklevel=4)
         if type(item) in ATOMS:
             return Item.arrived(item)
         return Item(item, Flat(item), snapshot=self._snapshot)
 
-    def _read(self, called_off: Callable[[], bool], bell: Bell | None) -> Any:
-        return self._read_some(1, None, called_off, bell)[0].accept()
+    def _for_putting(self) -> Mailbox:
+        box = self._mailbox()
+        return box if self._post is None else self._up_to_date()
 
-    def _has_ended(self) -> bool:
-        return self._box.closed and not self._box.items
-
-    def _read_some(
-        self, size: int, max_wait: float | None, called_off: Callable[[], bool], bell: Bell | None
-    ) -> list[Item]:
-        def due() -> float:
-            if called_off():
-                raise Interrupted
-            return self._box.due(size, max_wait)
-
-        if items := self._box.taker(due).wait(lambda: self._box.take(size), bell):
-            return items
-        raise StopIteration
+    def _up_to_date(self) -> Mailbox:
+        if self._post is not None and not self._is_inherited:
+            self._post.collect()
+        return self._box
 
     def _abort(self) -> None:
         if self._post is not None:
@@ -267,7 +181,6 @@ class Channel(_Outlet[T]):
 
     def _in_forked_child(self) -> None:
         self._is_inherited = True
-        self._box.forget_putters()
 
 
 def _wake_task(woken: asyncio.Future[None]) -> bool:
@@ -278,62 +191,3 @@ def _wake_task(woken: asyncio.Future[None]) -> bool:
     else:
         wake_task(woken, None)
     return True
-
-
-class _Batches(_Outlet[Any]):
-    """A channel's items, collated in groups."""
-
-    def __init__(
-        self, channel: Channel[Any], size: int, max_wait: float | None, collate: Callable[..., Any]
-    ) -> None:
-        self._channel = channel
-        self._size = size
-        self._max_wait = max_wait
-        self._collate = collate
-        self._fresh = collate is default_collate  # another may refill one buffer
-        self._executor = Executor(Jobs())
-        self._collating = channel._collating.setdefault(size, deque())
-
-    def _read(self, called_off: Callable[[], bool], bell: Bell | None) -> Any:
-        if self._collating:
-            return self._collating.popleft().result().accept()
-        items = self._channel._read_some(self._size, self._max_wait, called_off, bell)
-        return self._collated([item.accept() for item in items])
-
-    async def __anext__(self) -> Any:
-        while True:
-            if not await self._channel._box.taker(self._due).wait_async(self._start_collating):
-                raise StopAsyncIteration
-            oldest = self._collating[0]
-            await wait_for_future(oldest)
-            is_still_there = self._collating and self._collating[0] is oldest  # tasks may share
-            del oldest  # or it would make a cycle with the traceback of its error
-            if is_still_there:
-                return self._collating.popleft().result().accept()
-
-    def _has_ended(self) -> bool:
-        return self._channel._has_ended()
-
-    def _due(self) -> float:
-        return NOW if self._collating else self._channel._box.due(self._size, self._max_wait)
-
-    def _start_collating(self) -> bool:
-        if not self._collating and (items := self._channel._box.take(self._size)):
-            set_up_thread = Mover(CPU).thread_setup()
-
-            def collate() -> Item:
-                set_up_thread()
-                batch = self._collated([item.accept() for item in items])
-                return Item(batch, Flat(batch), snapshot=False)
-
-            if any(item.on_mps for item in items):  # which is not safe to use from two threads
-                self._collating.append(run_here("collate", collate))
-            else:
-                self._collating.append(self._executor.submit("collate", collate))
-        return bool(self._collating)
-
-    def _collated(self, items: list[Any]) -> Any:
-        try:
-            return self._collate(items)
-        except (StopIteration, StopAsyncIteration) as error:
-            raise deliverable(error, "collate") from error

@@ -4,15 +4,16 @@ Each freed place is reserved for the first in line, who alone is woken, so nobod
 the cost of an item does not depend on how many wait. The item is added only once its putter runs
 again, which is why a cancelled `put` has added nothing.
 
-Invariant: under "wait", items and reserved places together never exceed the capacity, and nobody
-is in line while a place is free.
+Invariant: under "wait", only items that a reader gives back can take the queue past its capacity,
+and nobody is in line while a place is free.
 """
 
+import itertools
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from time import perf_counter
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import anyio
 
@@ -24,12 +25,20 @@ from .taking import NEVER, NOW, Taker
 Turn: TypeAlias = Callable[[], bool]  # wakes its putter; False if that can never run again
 
 
+class Entry(NamedTuple):
+    """An item in a channel."""
+
+    number: int
+    since: float
+    item: Item
+
+
 class Mailbox:
     """The state of one channel. Everything but `withdraw` and `close` needs `lock` held."""
 
     def __init__(self, capacity: int, overflow: str) -> None:
-        self.lock = threading.Lock()
-        self.items: deque[tuple[float, Item]] = deque()  # with the time each was added
+        self.lock = threading.RLock()  # a finalizer may give items back
+        self.items: deque[Entry] = deque()
         self.added = Condition()
         self.closed = False
         self.dropped = 0
@@ -38,6 +47,8 @@ class Mailbox:
         self._error: BaseException | None = None
         self._line: OrderedDict[Turn, None] = OrderedDict()
         self._reserved: set[Turn] = set()
+        self._promised: set[Turn] = set()  # whose items can no longer be refused
+        self._numbers = itertools.count()
 
     def has_room(self) -> bool:
         is_full = len(self.items) + len(self._reserved) >= self.capacity
@@ -51,42 +62,62 @@ class Mailbox:
             self._line[turn] = None
         return has_room
 
-    def add(self, item: Item, turn: Turn | None = None) -> None:
+    def promise(self, turn: Turn) -> None:
+        """Raise now what `add` would."""
+        self._check(turn)
+        self._promised.add(turn)
+
+    def add(self, item: Item, turn: Turn) -> None:
+        if self._promised and turn in self._promised:
+            self._promised.discard(turn)
+        elif self.closed or self._overflow == "raise":
+            self._check(turn)
         self._reserved.discard(turn)
-        if self.closed:
-            raise anyio.ClosedResourceError("the channel is closed")
-        if len(self.items) >= self.capacity:
-            if self._overflow == "raise":
-                raise Overloaded(f"the channel is full, at its capacity of {self.capacity}")
+        while self._overflow == "drop_oldest" and len(self.items) >= self.capacity:
             self.items.popleft()
             self.dropped += 1
-        self.items.append((perf_counter(), item))
+        self.items.append(Entry(next(self._numbers), perf_counter(), item))
         self.added.notify()
+
+    def give_back(self, entries: Iterable[Entry]) -> None:
+        """Put items where they were, which is at the front or near it."""
+        if merged := sorted(entries):
+            last = merged[-1].number
+            while self.items and self.items[0].number < last:
+                merged.append(self.items.popleft())
+            self.items.extendleft(sorted(merged, reverse=True))
+            self.added.notify()
 
     def withdraw(self, turn: Turn) -> None:
         with self.lock:
             self._line.pop(turn, None)
             self._reserved.discard(turn)
+            self._promised.discard(turn)
             self._serve_line()
 
     def due(self, size: int, max_wait: float | None) -> float:
         if self.closed or len(self.items) >= size:
             return NOW
-        return self.items[0][0] + max_wait if self.items and max_wait is not None else NEVER
+        return self.items[0].since + max_wait if self.items and max_wait is not None else NEVER
 
     def taker(self, due: Callable[[], float]) -> Taker:
         return Taker(self.lock, self.added, due)
 
-    def take(self, size: int) -> list[Item]:
+    def take(self, size: int, form_of: Callable[[Item], Hashable] | None = None) -> list[Entry]:
+        """Take the oldest items, or those of the oldest one's form."""
         if not self.items and self._error is not None:
             raise deliverable(self._error, "a producer of the channel")
-        taken = [self.items.popleft()[1] for _ in range(min(size, len(self.items)))]
+        taken, others = list[Entry](), list[Entry]()
+        while self.items and len(taken) < size:
+            fits = not (form_of and taken) or form_of(self.items[0].item) == form_of(taken[0].item)
+            (taken if fits else others).append(self.items.popleft())
+        self.items.extendleft(reversed(others))
         self._serve_line()
         return taken
 
     def pop(self) -> Item:
         """Take the oldest item, of which there must be one."""
-        item = self.items.popleft()[1]
+        item = self.items.popleft().item
         self._serve_line()
         return item
 
@@ -97,14 +128,13 @@ class Mailbox:
                 self.added.notify()
                 self._serve_line()
 
-    def forget_putters(self) -> None:
-        """In a forked child, which has none of the parent's threads or tasks."""
-        self.lock, self.added, self._line, self._reserved = (
-            threading.Lock(),
-            Condition(),
-            OrderedDict(),
-            set(),
-        )
+    def _check(self, turn: Turn) -> None:
+        is_full = len(self.items) + len(self._promised) >= self.capacity
+        if self.closed or (is_full and self._overflow == "raise"):
+            self._reserved.discard(turn)
+            if self.closed:
+                raise anyio.ClosedResourceError("the channel is closed")
+            raise Overloaded(f"the channel is full, at its capacity of {self.capacity}")
 
     def _serve_line(self) -> None:
         while self._line and self.has_room():

@@ -1,10 +1,10 @@
 """Wait until a queue has a group ready, and take it under the queue's lock."""
 
 import math
-from _thread import LockType
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .._sync.waiting import Bell, Condition, sleep, sleep_async
 
@@ -15,7 +15,7 @@ NOW, NEVER = 0.0, math.inf
 class Taker(NamedTuple):
     """`due` gives the time at which there is something to take, unless `changed` comes first."""
 
-    lock: LockType
+    lock: AbstractContextManager[Any]
     changed: Condition
     due: Callable[[], float]
 

@@ -16,8 +16,30 @@ class Interrupted(Exception):
     """A read was called off before it took anything."""
 
 
+class Receipt:
+    """For a batch that its source wants back unless a consumer gets it."""
+
+    holders = 0  # parcels that are still on their way
+
+    def delivered(self) -> None:
+        pass
+
+    def failed(self) -> None:
+        """An error has taken the batch's place, or it is of no use to anyone."""
+
+    def give_back(self) -> None:
+        pass
+
+    def dropped(self) -> None:
+        self.holders -= 1
+        if self.holders <= 0:
+            self.give_back()
+
+
 class Reader:
     """One iterator over a sync source. All but `interrupt` run on the owner's thread."""
+
+    receipt: Receipt | None = None  # for the batch just read
 
     def __init__(self, owner: Owner) -> None:
         self.bell: Bell = SimpleQueue()  # the owner's thread sleeps on this, in a read or not
@@ -41,6 +63,9 @@ class Reader:
 
     def interrupt(self, for_good: bool) -> None:
         """Cut short a read that is no longer wanted, where that can be done."""
+
+    def recall(self) -> None:
+        """Take back the batches with a receipt, as no consumer will get any more."""
 
     def close(self) -> None:
         """Tear down what `open` made. An iterator that the source had before stays the user's."""

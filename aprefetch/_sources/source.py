@@ -31,6 +31,7 @@ class Source:
 
     fresh = False  # it never writes to a batch that it has yielded
     is_shared = False  # others fill it, and several may read it
+    lends = False  # it may want a batch back, as it was
     packs = False  # its workers use our transport
     keeps_loaded_state = False  # across `set_epoch`
     starts_next_epoch: bool | None = None  # when loaded with a finished one; None is unknown

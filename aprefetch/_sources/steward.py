@@ -19,6 +19,7 @@ from typing import Any
 from weakref import ref
 
 from .._sync.loop import PrivateLoop
+from .._sync.threads import context_for_a_thread
 from . import restart as restarts
 from . import turns
 from .bookmark import Bookmark
@@ -56,7 +57,7 @@ class Steward:
         A thread holds the lock while it is in that context, which only one can be.
         """
         if self._context is None or not self.goes_on_when_reopened():
-            self._context = contextvars.copy_context(), threading.Lock()
+            self._context = context_for_a_thread(), threading.Lock()
         return self._context
 
     def private_loop(self) -> PrivateLoop:

@@ -58,7 +58,7 @@ class Jobs:
     def spawn(self, name: str, work: Callable[[], object]) -> Job:
         job = Job(name)
         pending = [work]  # popped, so that what the work holds is dropped before it counts as done
-        context = contextvars.copy_context()
+        context = context_for_a_thread()
 
         def run() -> None:
             running.add(job)
@@ -85,6 +85,14 @@ class Jobs:
     def _add(self, job: Job) -> None:
         self._jobs -= {old for old in self._jobs.copy() if old.done and not old.is_alive()}
         self._jobs.add(job)
+
+
+def context_for_a_thread() -> contextvars.Context:
+    """Copy the caller's, without the mark by which `anyio.run` would think itself nested."""
+    context = contextvars.copy_context()
+    if (sniffio := sys.modules.get("sniffio")) is not None:
+        context.run(sniffio.current_async_library_cvar.set, None)
+    return context
 
 
 def join(jobs: Iterable[Job], seconds: float = CLOSE_WAIT, *, warn: bool = True) -> None:

@@ -121,7 +121,7 @@ async def test_a_custom_collate_may_join_different_shapes():
 
 @pytest.mark.parametrize(
     ("raised", "expected"),
-    [(KeyError, KeyError), (StopIteration, RuntimeError), (SystemExit, RuntimeError)],
+    [(KeyError, RuntimeError), (StopIteration, RuntimeError), (SystemExit, RuntimeError)],
 )
 async def test_if_fn_raises_its_batch_fails_once_and_serving_goes_on(raised, expected):
     def fn(batch):
@@ -182,3 +182,72 @@ async def test_leaving_by_cancellation_fails_the_requests():
 def test_a_wrong_argument_fails_at_the_call(arguments):
     with pytest.raises((TypeError, ValueError), match=f"^{next(iter(arguments))} "):
         Batcher(**{"fn": len} | arguments)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("isolate", [False, True])
+async def test_an_error_goes_only_to_its_own_request(is_async, isolate, caplog):
+    def parse(texts):
+        return [float(text) for text in texts]
+
+    async def parse_async(texts):
+        return parse(texts)
+
+    options = {"max_size": 8, "max_wait": PATIENCE, "isolate": isolate, "unbatch": list}
+    async with Batcher(parse_async if is_async else parse, **options) as batcher:
+        asked = map(batcher.submit, ["1"] * 7 + ["secret"])
+        *others, bad = await asyncio.gather(*asked, return_exceptions=True)
+    stats = batcher.stats()
+    if isolate:
+        assert others == [1] * 7 and "secret" in str(bad) and bad.__context__ is None
+        assert (stats.served, stats.failed, stats.batch_sizes) == (7, 1, {8: 1, 4: 2, 2: 2, 1: 2})
+    else:
+        assert len(set(map(id, others))) == 7 and "secret" in caplog.text
+        for error in others:
+            assert type(error) is RuntimeError and "secret" not in str(error)
+            assert error.__cause__ is error.__context__ is None
+
+
+async def test_only_equal_keys_share_a_batch_and_the_oldest_goes_first():
+    batches = []
+    options = {"collate": list, "unbatch": list, "group_by": len, "max_size": 5}
+    async with Batcher(lambda x: batches.append(x) or x, max_wait=0.5, **options) as batcher:
+        words = ["bb", "a", "cc", "d", "eee"]
+        assert await asyncio.gather(*map(batcher.submit, words)) == words
+    assert batches == [["bb", "cc"], ["a", "d"], ["eee"]]
+
+
+async def test_containers_keys_and_dtypes_must_agree_under_any_collate():
+    batches = []
+    samples = [[1], (1,), [1.0], {"a": 1}, {"b": 1}, torch.ones(1), torch.ones(1).int(), [1, 2]]
+    options = {"collate": list, "unbatch": list, "max_size": 8, "max_wait": 0.5}
+    async with Batcher(lambda x: batches.append(len(x)) or x, **options) as batcher:
+        await asyncio.gather(*map(batcher.submit, samples))
+    assert batches == [2, 1, 1, 1, 1, 1, 1]
+
+
+async def test_a_reader_that_falls_far_behind_is_cut_off():
+    ended = threading.Event()
+
+    def frames(x):
+        try:
+            while True:
+                yield torch.zeros(len(x), 2**20)
+        finally:
+            ended.set()
+
+    async with Batcher(frames, "cpu") as batcher:
+        reader, count = batcher.iterate(0), 0
+        assert await asyncio.to_thread(ended.wait, PATIENCE)
+        with pytest.raises(Overloaded, match="behind"):
+            async for _ in reader:
+                count += 1
+    assert count == 16
+
+
+def test_a_function_may_call_anyio_run():
+    async def main():
+        async with Batcher(lambda x: anyio.run(anyio.sleep, 0) or x, "cpu") as batcher:
+            return await batcher.submit(3)
+
+    assert anyio.run(main) == 3

@@ -14,7 +14,8 @@ from ..helpers import PATIENCE, collect, turns, values
 
 
 def pairs(fn):
-    return Batcher(fn, "cpu", max_size=2, max_wait=PATIENCE)
+    """With `unbatch`, the first request does not run alone."""
+    return Batcher(fn, "cpu", max_size=2, max_wait=PATIENCE, unbatch=list)
 
 
 @pytest.fixture(params=["sync", "async"])
@@ -95,7 +96,7 @@ async def test_an_error_reaches_every_reader_after_the_rows_before_it(kind):
     async with pairs(kind(fails)) as batcher:
         for number, reader in enumerate([batcher.iterate(0), batcher.iterate(1)]):
             assert int(await anext(reader)) == number
-            with pytest.raises(KeyError):
+            with pytest.raises(RuntimeError, match="only in the log"):
                 await anext(reader)
 
 
@@ -166,3 +167,13 @@ async def test_an_async_fn_may_return_a_generator():
 
     async with Batcher(connect, "cpu") as batcher:
         assert values(await collect(batcher.iterate(4))) == [4]
+
+
+async def test_each_kind_of_step_is_learnt_from_the_lone_request(kind):
+    def steps(batch):
+        yield from ({"token": batch}, {"token": batch + 1}, {"total": batch * 2})
+
+    async with Batcher(kind(steps), "cpu", max_size=3, max_wait=PATIENCE) as batcher:
+        *_, last = await asyncio.gather(*(collect(batcher.iterate(n)) for n in (1, 2, 3)))
+    assert last == [{"token": 3}, {"token": 4}, {"total": 6}]
+    assert batcher.stats().batch_sizes == {1: 1, 2: 1}

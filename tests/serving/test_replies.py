@@ -1,15 +1,13 @@
-"""No reply holds another request's data in silence."""
+"""No reply or error holds another request's data."""
 
 import asyncio
 import gc
+import random
 import types
-import warnings
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from aprefetch import Batcher, fan_out
 
@@ -44,6 +42,10 @@ def marks_in(value, seen):
         parts = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).tolist()
     elif isinstance(value, np.ndarray | np.generic):
         parts = [value.tolist(), value.base]
+    elif isinstance(value, BaseException):
+        parts = [str(value), value.args, value.__cause__, value.__context__, vars(value)]
+    elif isinstance(value, dict):
+        parts = [*value, *value.values()]
     elif isinstance(value, int | float | str):
         return {n for n in range(FIRST_MARK, FIRST_MARK + 9) if str(n) in str(value)}
     else:
@@ -51,44 +53,80 @@ def marks_in(value, seen):
     return set().union(*(marks_in(part, seen) for part in parts))
 
 
-def results(width):
-    """Functions from a batch of marks to what a model might return."""
+def draw_part(rng, depth):
+    """Return a function from a batch of marks to something that a model might return."""
+    width, kind, chosen = rng.randint(1, 3), rng.choice([list, tuple]), rng.sample(range(9), 5)
 
     def wide(x):
         return x[..., None].repeat_interleave(width, -1)
 
-    of_any = [wide, lambda x: wide(x).numpy(), lambda x: wide(x).numpy().astype(str)]
-    rows = st.sampled_from([*of_any, lambda x: wide(x).tolist(), lambda x: {"boxes": wide(x)}])
-    each = st.builds(
-        lambda f, kind: lambda x: kind(map(f, x)), rows, st.sampled_from([list, tuple])
-    )
-    return st.recursive(
-        rows | each,
-        lambda inner: (
-            st.builds(lambda f, g: lambda x: {"a": f(x), "b": g(x)}, inner, inner)
-            | st.builds(lambda f: lambda x: (x, {"more": f(x)}), inner)
-            | st.builds(
-                lambda f, k: lambda x: (x, k(f(x))), inner, st.sampled_from([Hides, Slotted])
-            )
-        ),
-        max_leaves=3,
+    def some(x):
+        return [mark for mark in x.tolist() if mark - FIRST_MARK in chosen]
+
+    row = rng.choice([wide, lambda x: wide(x).numpy(), lambda x: {"boxes": wide(x)}, str, int])
+    leaves = [
+        *(wide, lambda x: wide(x).numpy(), lambda x: wide(x).numpy().astype(str)),
+        *(lambda x: wide(x).tolist(), lambda x: wide(x).T, lambda x: x.expand(len(x), -1)),
+        *(lambda x: kind(map(row, x)), lambda x: kind([x] * (width + 1)), lambda x: 3),
+        *(lambda x: set(x.tolist()), lambda x: set(some(x)), lambda x: torch.tensor(some(x))),
+        *(lambda x: kind(some(x)), lambda x: dict.fromkeys(some(x), "flagged")),
+        *(lambda x: dict(enumerate(some(x))), lambda x: next(iter(some(x)), None)),
+        *(lambda x: x.max(), lambda x: {n: row(mark) for n, mark in enumerate(x)}),
+        lambda x: {}[some(x)[0]] if some(x) else x,
+    ]
+    if not depth or rng.random() < 0.4:
+        return rng.choice(leaves)
+    f, g, hider = draw_part(rng, depth - 1), draw_part(rng, depth - 1), rng.choice([Hides, Slotted])
+    return rng.choice(
+        [lambda x: {"a": f(x), "b": g(x)}, lambda x: (f(x), g(x)), lambda x: (x, hider(f(x)))]
     )
 
 
-@settings(max_examples=300)
-@given(st.integers(2, 3), st.integers(1, 3).flatmap(results))
-def test_a_foreign_mark_comes_only_with_a_warning(count, fn):
-    marks = range(FIRST_MARK, FIRST_MARK + count)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        replies = asyncio.run(ask(fn, list(map(torch.tensor, marks))))
-    if any("unbatch" in str(each.message) for each in said):
-        return
-    for mark, reply in zip(marks, replies, strict=True):
-        if isinstance(reply, Exception):
-            assert "unbatch" in str(reply)
-        else:
-            assert marks_in(reply, {}) == {mark}
+async def test_no_reply_or_error_holds_a_foreign_mark():
+    served = 0
+    for number in range(400):
+        rng = random.Random(number)
+        part, count = draw_part(rng, 2), rng.randint(2, 4)
+        options = {"max_size": count, "isolate": rng.random() < 0.5}
+        async with Batcher(
+            lambda x, part=part: (x, part(x)), "cpu", max_wait=PATIENCE, **options
+        ) as batcher:
+            for _ in range(3):
+                marks = rng.sample(range(FIRST_MARK, FIRST_MARK + 9), count)
+                asked = map(batcher.submit, map(torch.tensor, marks))
+                replies = await asyncio.gather(*asked, return_exceptions=True)
+                for mark, reply in zip(marks, replies, strict=True):
+                    assert marks_in(reply, {}) <= {mark}, (number, reply)
+            served += batcher.stats().served > 0 and max(batcher.stats().batch_sizes) > 1
+    assert served > 50
+
+
+async def test_a_place_that_has_failed_stays_refused():
+    def fn(x):
+        return {"x": x, "odd": [n for n in x.tolist() if n % 2]}
+
+    async with Batcher(fn, "cpu", max_size=2, max_wait=PATIENCE) as batcher:
+        assert (await asyncio.gather(batcher.submit(3), batcher.submit(5)))[1]["odd"] == 5
+        for pair in ([2, 3], [3, 5]):
+            replies = await asyncio.gather(*map(batcher.submit, pair), return_exceptions=True)
+            assert all("result['odd'] has 1 rows" in str(each) for each in replies)
+
+
+async def test_a_detectors_list_of_dicts_needs_no_unbatch():
+    def detect(batch):
+        return [{"boxes": row[: int(row[0]) - FIRST_MARK + 1]} for row in batch]
+
+    replies = await ask(detect, [torch.full((3,), FIRST_MARK + n) for n in range(3)])
+    assert [reply["boxes"].tolist() for reply in replies] == [
+        [FIRST_MARK + n] * (n + 1) for n in range(3)
+    ]
+
+
+async def test_what_is_remembered_is_bounded():
+    async with Batcher(lambda batch: batch, "cpu") as batcher:
+        for number in range(600):
+            await batcher.submit({f"key {number}": 1})
+        assert len(batcher._server._layouts._learnt) == 512
 
 
 @pytest.mark.parametrize("form", [lambda t: t, np.asarray, lambda t: {"boxes": t}])
@@ -109,12 +147,13 @@ async def test_a_wrong_unbatch_is_an_error(result, message):
 
 
 @pytest.mark.filterwarnings("default")
-async def test_a_language_models_cache_is_warned_of():
+async def test_a_language_models_cache_is_refused():
     import transformers
 
     config = transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1)
-    with pytest.warns(RuntimeWarning, match="DynamicCache.*unbatch"):
-        await ask(transformers.GPT2LMHeadModel(config), [torch.tensor([1]), torch.tensor([2])])
+    model = transformers.GPT2LMHeadModel(config)
+    for error in await ask(model, [torch.tensor([1]), torch.tensor([2])]):
+        assert "DynamicCache" in str(error) and "unbatch" in str(error)
 
 
 @pytest.mark.filterwarnings("default", "error::RuntimeWarning")
@@ -131,34 +170,19 @@ async def test_a_metatensors_metadata_goes_with_its_rows():
 
 
 @pytest.mark.parametrize(
-    "part",
-    [
-        ({"text": "alice"}, {"error": "bob"}),
-        {17: "alice", 18: "bob"},
-        [["cat", "dog"], [0.5, 0.7]],
-        [("cat1", "dog1"), ("cat2", "dog2")],
-        [torch.tensor(1), torch.tensor(2)],
-        range(2),
-    ],
-    ids=str,
-)
-async def test_other_parts_that_may_be_one_each_are_warned_of(part):
-    with pytest.warns(RuntimeWarning, match="unbatch"):
-        await ask(lambda x: {"x": x, "part": part}, [1, 2])
-
-
-@pytest.mark.parametrize(
     "fn",
     [
         lambda x: x.topk(1),
         lambda x: x.tolist(),
-        lambda x: [("cat", 0.5), ("dog", 0.7)],
-        lambda x: {"labels": ["cat", "dog"], "scores": [0.5, 0.7]},
+        lambda x: [("cat", 0.5) for _ in x],
+        lambda x: {"labels": ("cat",) * len(x), "version": 7, "mean": x.mean(), "cache": None},
+        lambda x: (x, [x + 1, x + 2], "a name", x.shape, x.dtype),
     ],
 )
-async def test_usual_results_are_not_warned_of_though_they_are_square(fn):
-    replies = await ask(fn, [torch.ones(2), torch.ones(2)])
-    assert not [reply for reply in replies if isinstance(reply, Exception)]
+async def test_usual_results_are_shared_out_though_they_are_square(fn):
+    async with Batcher(fn, "cpu", max_size=3, max_wait=PATIENCE) as batcher:
+        await asyncio.gather(*map(batcher.submit, [torch.ones(2)] * 3))
+    assert batcher.stats().batch_sizes == {1: 1, 2: 1}
 
 
 @pytest.mark.parametrize("kind", [Hides, Slotted])
@@ -170,9 +194,10 @@ async def test_unbatch_gives_an_objects_tensors_memory_of_their_own(kind, form):
 
 
 @pytest.mark.filterwarnings("default")
-async def test_metadata_that_the_default_collate_loses_is_warned_of():
+async def test_requests_whose_metadata_the_default_collate_would_mix_run_alone():
     from monai.data import MetaTensor
 
     scans = [{"image": MetaTensor(torch.ones(2), meta={"name": str(n)})} for n in range(2)]
     with pytest.warns(RuntimeWarning, match="first one's metadata.*collate"):
-        await ask(lambda x: x, scans)
+        replies = await ask(lambda x: x, scans + scans)
+    assert [reply["image"].meta["name"] for reply in replies] == list("0101")

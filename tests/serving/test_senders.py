@@ -2,10 +2,9 @@
 
 import asyncio
 import multiprocessing
-import os
 import pickle
 import socket
-import warnings
+import threading
 
 import anyio
 import numpy as np
@@ -121,14 +120,12 @@ def test_an_item_that_cannot_be_pickled_fails_alone():
 
 
 @pytest.mark.parametrize(
-    "use", [lambda c: c.put_sync(1), Channel.sender, lambda c: c.close(OSError())]
+    "use", [lambda c: c.put_sync(1), next, Channel.sender, lambda c: c.close(OSError())]
 )
 def test_a_channel_itself_does_not_cross_processes_in_silence(use):
     def put():
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
+        with pytest.raises(RuntimeError, match=r"sender\(\)"):
             use(channel)
-        os._exit("sender()" not in str(said[0].message))
 
     channel = Channel(1)
     (actor := FORK.Process(target=put)).start()
@@ -193,3 +190,51 @@ def test_running_out_of_descriptors_only_delays_a_new_sender():
         print(channel.pending)
     """
     assert run_python(*script(source)) == "9\n"
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+async def test_an_item_that_cannot_be_unpickled_fails_its_own_put_only():
+    sender = (channel := Channel(9)).sender()
+    before = psutil.Process().num_fds()
+    puts = map(sender.put, [0, Unloadable(), *range(1, 8)])
+    assert [type(x) for x in await asyncio.gather(*puts, return_exceptions=True)][1] is RuntimeError
+    assert channel.pending == 8 and psutil.Process().num_fds() <= before + 2
+    channel.close()
+    assert list(channel) == list(range(8))
+
+
+@pytest.mark.parametrize("said", [b"", bytes(64)])
+def test_a_connection_that_proves_nothing_is_closed(said):
+    family, address, _ = (channel := Channel(1)).sender()._contact
+    with socket.socket(family) as stranger:
+        stranger.connect(address)
+        stranger.sendall(said)
+        while stranger.recv(1024):
+            pass
+    channel.close()
+    assert not list(channel)
+
+
+@pytest.mark.parametrize("answer", [b"A", b"aprefetch" + bytes(64)])
+def test_a_sender_gives_nothing_to_whoever_takes_a_closed_channels_address(answer):
+    sender, heard = (channel := Channel(1)).sender(), []
+    channel.close()
+    wait_until_clean()
+
+    def listen():
+        with impostor.accept()[0] as end:
+            end.sendall(answer)
+            heard.extend(iter(lambda: end.recv(4096), b""))
+
+    with socket.socket(sender._contact[0]) as impostor:
+        impostor.bind(sender._contact[1])
+        impostor.listen()
+        (thread := threading.Thread(target=listen)).start()
+        with pytest.raises(anyio.ClosedResourceError):
+            sender.put_sync("private")
+        thread.join()
+    assert len(b"".join(heard)) == 32

@@ -61,7 +61,7 @@ class Sampling:
         if not is_batcher(sampler):
             return self.stateful.iterate(own)  # type: ignore[no-any-return]
         if has_stock_order(sampler):
-            return iter(sampler)
+            return iter(sampler)  # type: ignore[no-any-return]
         batching: Any = _Batching(sampler, lambda: self.stateful.iterate(own))
         return type(sampler).__iter__(batching)  # type: ignore[no-any-return]
 

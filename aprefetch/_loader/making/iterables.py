@@ -144,8 +144,10 @@ class IterableFetcher(Resumable[Outcome]):
                 self._ended = True
             elif not self.go_to(progress):
                 raise NotRepeated.after(progress)
+            elif is_drawn_again and self._state and self._state.batches == self.batches:
+                self._held.append(self._make())  # a generator shuffles only as it is first read
         if progress.state and progress.state.own and huggingface.is_stream(self._recipe.dataset):
-            if not self._ended:  # it takes up a loaded state only as it is read
+            if not (self._ended or self._held):  # it takes up a loaded state only as it is read
                 self._held.append(self._make())
             huggingface.forget_loaded_state(self._recipe.dataset)
 
