@@ -25,6 +25,6 @@ bench: $(VENV)/.installed-bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+$(VENV)/.installed-%: pyproject.toml setup.py $(wildcard aprefetch/_image/*.c) | $(BIN)/python
 	$(BIN)/python -m pip install --editable ".[$*]"
 	touch $@

@@ -3,6 +3,8 @@
 from ._batch.normalize import Normalize
 from ._device.to_host import synchronize, to_host
 from ._errors import Overloaded, Stalled
+from ._image.fuse import fuse
+from ._image.open_image import open_image
 from ._loader.adopt import adopt
 from ._loader.loader import DataLoader
 from ._observe.stats import Stats
@@ -33,6 +35,8 @@ __all__ = [
     "Tuning",
     "adopt",
     "fan_out",
+    "fuse",
+    "open_image",
     "packed",
     "run",
     "stream",

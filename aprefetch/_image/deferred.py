@@ -1,0 +1,113 @@
+"""PIL images whose pixels are made on first use, and the places that pixels come from.
+
+All that we use of Pillow's private API is here.
+"""
+
+import copy
+from typing import Any, NamedTuple, Protocol, SupportsIndex
+
+import numpy as np
+from PIL import Image
+
+CAN_DEFER = isinstance(getattr(Image.Image, "im", None), property)  # since Pillow 11
+
+
+class Region(NamedTuple):
+    """RGBX pixels in a buffer."""
+
+    buffer: Any
+    offset: int
+    stride: int
+
+
+class PixelSource(Protocol):
+    """The pixels of one RGB image."""
+
+    def region(self, left: int, top: int, width: int, height: int) -> Region: ...
+    def whole(self) -> Image.Image: ...
+
+
+class Deferred(Image.Image):
+    """Turns into a plain `Image` when anything asks for its pixels.
+
+    A subclass would never equal a plain image, and Pillow reaches pixels in too many ways to
+    override them all. Every one of them goes through `_im`.
+    """
+
+    def __init__(self, source: PixelSource, size: tuple[int, int], info: dict[Any, Any]) -> None:
+        vars(self).update(_BLANK, _mode="RGB", _size=size, info=info, _source=source)
+
+    @property
+    def _im(self) -> Any:
+        if (source := source_of(self)) is not None:  # or another thread has been quicker
+            _settle(self, source.whole().im)
+        return vars(self)["_im"]
+
+    @_im.setter
+    def _im(self, core: Any) -> None:
+        _settle(self, core)
+
+    def copy(self) -> Image.Image:
+        if (source := source_of(self)) is None:
+            return Image.Image.copy(self)
+        return Deferred(source, self.size, copy.deepcopy(self.info))
+
+    def convert(self, *args: Any, **kwargs: Any) -> Image.Image:  # type: ignore[override]
+        is_copy = args == ("RGB",) and not kwargs
+        return self.copy() if is_copy else Image.Image.convert(self, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        for image in (self, other):
+            if isinstance(image, Deferred):
+                image.load()
+        return self == other
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        self.load()
+        return self.__reduce_ex__(protocol)
+
+
+_BLANK = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
+
+
+def _settle(image: Any, core: Any) -> None:
+    vars(image).setdefault("_im", core)
+    image.__class__ = Image.Image
+    vars(image).pop("_source", None)
+
+
+def source_of(image: Image.Image) -> Any:
+    """Return where a deferred image's pixels will come from. For any other image, None."""
+    return vars(image).get("_source") if isinstance(image, Deferred) else None
+
+
+class Loaded(NamedTuple):
+    """The pixels that Pillow holds."""
+
+    image: Image.Image
+
+    def region(self, left: int, top: int, width: int, height: int) -> Region:
+        buffer = np.empty(width * height * 4, np.uint8)
+        window = Image.core.map_buffer(buffer, (width, height), "raw", 0, ("RGBX", 0, 1))
+        image = self.image
+        image.load()
+        # Of Pillow's ways to give pixels out, this alone is a bare copy and works at any size.
+        window.paste(image.im, (-left, -top, image.width - left, image.height - top))
+        return Region(buffer, 0, width * 4)
+
+    def whole(self) -> Image.Image:
+        self.image.load()
+        return self.image
+
+
+class Raw(NamedTuple):
+    """RGBX rows in a buffer that nobody changes."""
+
+    buffer: Any
+    size: tuple[int, int]
+
+    def region(self, left: int, top: int, width: int, height: int) -> Region:
+        return Region(self.buffer, (top * self.size[0] + left) * 4, self.size[0] * 4)
+
+    def whole(self) -> Image.Image:
+        return Image.frombytes("RGB", self.size, self.buffer, "raw", "RGBX")

@@ -1,0 +1,67 @@
+"""Read an image file, and leave a plain JPEG undecoded until its pixels are needed."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from PIL import Image, UnidentifiedImageError
+
+from . import native
+from .abilities import decodes_alike
+from .deferred import Deferred, Loaded, Region
+
+
+class Jpeg(NamedTuple):
+    """A file that libjpeg has found plain and whole."""
+
+    data: bytes
+    size: tuple[int, int]
+    name: str
+
+    def region(self, left: int, top: int, width: int, height: int) -> Region:
+        if found := native.jpeg.decode(self.data, self.size, left, top, width, height):
+            return Region(*found)
+        return Loaded(self.whole()).region(left, top, width, height)
+
+    def whole(self) -> Image.Image:
+        # The plugin itself, since `Image.open` would warn of the size for a second time.
+        with _naming(self.name):
+            image = Image.OPEN["JPEG"][0](io.BytesIO(self.data), "")
+            image.load()
+            return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def read(file: Any) -> Image.Image:
+    if isinstance(file, str | os.PathLike):
+        name = os.fsdecode(file)
+        with open(file, "rb", buffering=0) as opened:
+            data = opened.readall()
+    elif isinstance(file, bytes | bytearray | memoryview):
+        name, data = "the given bytes", bytes(file)
+    elif hasattr(file, "read") and not isinstance(file, io.TextIOBase):
+        with contextlib.suppress(AttributeError, io.UnsupportedOperation):
+            file.seek(0)  # as Pillow does
+        name, data = str(getattr(file, "name", "the given file")), bytes(file.read())
+    else:
+        raise TypeError(f"open_image takes a path, a binary file or bytes, not {file!r:.60}")
+    with _naming(name):
+        image = Image.open(io.BytesIO(data))
+        if image.format == "JPEG" and decodes_alike() and native.jpeg.accepts(data, image.size):
+            return Deferred(Jpeg(data, image.size, name), image.size, image.info)
+        return image.convert("RGB")
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:
+        raise UnidentifiedImageError(f"cannot identify image file {name!r}") from None
+    except Exception as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (f"{error.args[0]}, in {name}",)
+        else:
+            error.add_note(f"It was reading {name}.")
+        raise
