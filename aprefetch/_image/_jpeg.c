@@ -37,6 +37,18 @@ static int reaches_the_end(const uint8_t *at, const uint8_t *end) {
     return 0;
 }
 
+/* Tell whether the header has only segments of which Pillow can have nothing to say, so that it
+   need not read them: JFIF's, comments and tables. */
+static int is_bare(const uint8_t *data, size_t length) {
+    for (size_t at = 2, size; at + 4 <= length && data[at] == 0xFF; at += 2 + size) {
+        size = (size_t)data[at + 2] << 8 | data[at + 3];
+        uint8_t kind = data[at + 1];
+        if (kind == 0xDA) return 1;
+        if (size < 2 || !(kind == JPEG_APP0 ? size >= 16 : memchr("\xC0\xC4\xDB\xDD\xFE", kind, 5) != NULL)) break;
+    }
+    return 0;
+}
+
 /* These are the kinds that the start-up proof covers. */
 static int is_plain(j_decompress_ptr jpeg) {
     if (jpeg->data_precision != 8 || jpeg->arith_code || jpeg_has_multiple_scans(jpeg)) return 0;
@@ -47,13 +59,14 @@ static int is_plain(j_decompress_ptr jpeg) {
            jpeg->comp_info[0].v_samp_factor <= jpeg->comp_info[0].h_samp_factor && jpeg->Ss == 0;
 }
 
-/* With no `out`, it stops before the first row, having checked the file and its tables. */
+/* With no `out`, it stops before the first row, having checked the file and noted its size. */
 static int read_region(Decoder *decoder, Py_buffer *file, Region *region, uint8_t *out) {
     j_decompress_ptr jpeg = &decoder->jpeg;
     if (setjmp(decoder->escape)) return 0;
     jpeg_create_decompress(jpeg);
     jpeg_mem_src(jpeg, file->buf, (unsigned long)file->len);
     jpeg_read_header(jpeg, TRUE);
+    if (!out) region->width = jpeg->image_width, region->height = jpeg->image_height;
     if (jpeg->image_width != (JDIMENSION)region->width || jpeg->image_height != (JDIMENSION)region->height) return 0;
     if (!is_plain(jpeg)) return 0;
     if (!out && !reaches_the_end(jpeg->src->next_input_byte, (uint8_t *)file->buf + file->len)) return 0;
@@ -88,13 +101,13 @@ static int run(Py_buffer *file, Region *region, uint8_t *out) {
     return ok;
 }
 
-static PyObject *accepts(PyObject *module, PyObject *args) {
+static PyObject *inspect(PyObject *module, PyObject *args) {
     Py_buffer file;
     Region r = {0};
-    if (!PyArg_ParseTuple(args, "y*(ii)", &file, &r.width, &r.height)) return NULL;
-    int ok = run(&file, &r, NULL);
+    if (!PyArg_ParseTuple(args, "y*", &file)) return NULL;
+    int ok = run(&file, &r, NULL), bare = ok && is_bare(file.buf, file.len);
     PyBuffer_Release(&file);
-    return PyBool_FromLong(ok);
+    return ok ? Py_BuildValue("(ii)i", r.width, r.height, bare) : Py_NewRef(Py_None);
 }
 
 static PyObject *decode(PyObject *module, PyObject *args) {
@@ -122,7 +135,7 @@ static PyObject *decode(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
-    {"accepts", accepts, METH_VARARGS, "Tell whether a file is a plain, whole JPEG of this size."},
+    {"inspect", inspect, METH_VARARGS, "Return a plain, whole JPEG's size and whether it is bare, or None."},
     {"decode", decode, METH_VARARGS, "Return a region's RGBX bytes, offset and stride, or None."},
     {NULL},
 };

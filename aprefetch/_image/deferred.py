@@ -4,12 +4,14 @@ All that we use of Pillow's private API is here.
 """
 
 import copy
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, SupportsIndex
 
 import numpy as np
 from PIL import Image
 
 CAN_DEFER = isinstance(getattr(Image.Image, "im", None), property)  # since Pillow 11
+Info = Callable[[], dict[Any, Any]]
 
 
 class Region(NamedTuple):
@@ -34,8 +36,13 @@ class Deferred(Image.Image):
     override them all. Every one of them goes through `_im`.
     """
 
-    def __init__(self, source: PixelSource, size: tuple[int, int], info: dict[Any, Any]) -> None:
-        vars(self).update(_BLANK, _mode="RGB", _size=size, info=info, _source=source)
+    def __init__(self, source: PixelSource, size: tuple[int, int], info: Info) -> None:
+        vars(self).update(_BLANK, _mode="RGB", _size=size, _source=source, _info=info)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "info" and (info := vars(self).get("_info")) is not None:
+            vars(self).setdefault("info", copy.deepcopy(info()))
+        return object.__getattribute__(self, name)
 
     @property
     def _im(self) -> Any:
@@ -50,7 +57,8 @@ class Deferred(Image.Image):
     def copy(self) -> Image.Image:
         if (source := source_of(self)) is None:
             return Image.Image.copy(self)
-        return Deferred(source, self.size, copy.deepcopy(self.info))
+        info = copy.deepcopy(vars(self).get("info"))
+        return Deferred(source, self.size, vars(self)["_info"] if info is None else lambda: info)
 
     def convert(self, *args: Any, **kwargs: Any) -> Image.Image:  # type: ignore[override]
         is_copy = args == ("RGB",) and not kwargs
@@ -67,13 +75,15 @@ class Deferred(Image.Image):
         return self.__reduce_ex__(protocol)
 
 
-_BLANK = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
+_BLANK = {name: value for name, value in vars(Image.Image()).items() if name not in ("_im", "info")}
 
 
 def _settle(image: Any, core: Any) -> None:
+    vars(image).update(info=image.info)
     vars(image).setdefault("_im", core)
     image.__class__ = Image.Image
-    vars(image).pop("_source", None)
+    for name in ("_source", "_info"):
+        vars(image).pop(name, None)
 
 
 def source_of(image: Image.Image) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from PIL import Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from . import native
 from .abilities import decodes_alike
@@ -26,11 +27,16 @@ class Jpeg(NamedTuple):
         return Loaded(self.whole()).region(left, top, width, height)
 
     def whole(self) -> Image.Image:
-        # The plugin itself, since `Image.open` would warn of the size for a second time.
         with _naming(self.name):
-            image = Image.OPEN["JPEG"][0](io.BytesIO(self.data), "")
-            image.load()
+            (image := self._opened()).load()
             return image if image.mode == "RGB" else image.convert("RGB")
+
+    def info(self) -> dict[Any, Any]:
+        return self._opened().info
+
+    def _opened(self) -> Image.Image:
+        """`Image.open` would warn of the size for a second time."""
+        return JpegImageFile(io.BytesIO(self.data))
 
 
 def read(file: Any) -> Image.Image:
@@ -46,10 +52,13 @@ def read(file: Any) -> Image.Image:
         name, data = str(getattr(file, "name", "the given file")), bytes(file.read())
     else:
         raise TypeError(f"open_image takes a path, a binary file or bytes, not {file!r:.60}")
+    size, is_bare = (decodes_alike() and native.jpeg.inspect(data)) or (None, False)
+    if is_bare and size[0] * size[1] <= (Image.MAX_IMAGE_PIXELS or 0):
+        return Deferred(jpeg := Jpeg(data, size, name), size, jpeg.info)
     with _naming(name):
         image = Image.open(io.BytesIO(data))
-        if image.format == "JPEG" and decodes_alike() and native.jpeg.accepts(data, image.size):
-            return Deferred(Jpeg(data, image.size, name), image.size, image.info)
+        if image.format == "JPEG" and image.size == size:
+            return Deferred(Jpeg(data, image.size, name), image.size, lambda: image.info)
         return image.convert("RGB")
 
 

@@ -3,7 +3,6 @@
 Whatever else a step does to it makes it a real image first, so the result cannot differ.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from . import native
-from .deferred import Deferred, Loaded, PixelSource, Raw, source_of
+from .deferred import Deferred, Info, Loaded, PixelSource, Raw, source_of
 
 BRIGHTNESS, CONTRAST, SATURATION = range(3)
 _LONGEST, _MOST_COLOURS = 2**16, 16  # the native code's limits
@@ -91,7 +90,9 @@ class Edits(NamedTuple):
 class Sketch(Deferred):
     """Each method gives a new sketch where it can, and otherwise does as Pillow does."""
 
-    def __init__(self, edits: Edits, info: dict[Any, Any]) -> None:
+    _info: Info
+
+    def __init__(self, edits: Edits, info: Info) -> None:
         super().__init__(edits, (edits.x.kept, edits.y.kept), info)
 
     def crop(self, box: Any = None) -> Image.Image:
@@ -105,7 +106,7 @@ class Sketch(Deferred):
             edits = source_of(self)
             source, can, x, y, kind, _ = edits.restarted() if edits.colours else edits
             x, y = x.cropped(box[0], box[2]), y.cropped(box[1], box[3])
-            return Sketch(Edits(source, can, x, y, kind), self.info)
+            return Sketch(Edits(source, can, x, y, kind), self._info)
         return Image.Image.crop(self, box)
 
     def resize(self, size: Any, resample: Any = None, *args: Any, **kwargs: Any) -> Image.Image:  # type: ignore[override]
@@ -116,20 +117,20 @@ class Sketch(Deferred):
         if edits.filter or edits.colours or edits.x.flipped or edits.y.flipped:
             edits = edits.restarted()
         x, y = edits.x.resized(size[0]), edits.y.resized(size[1])
-        return Sketch(Edits(edits.source, edits.can, x, y, resample), self.info)
+        return Sketch(Edits(edits.source, edits.can, x, y, resample), self._info)
 
     def transpose(self, method: Any) -> Image.Image:
         if method not in (_MIRROR, _UPEND):
             return Image.Image.transpose(self, method)
         source, can, x, y, *rest = source_of(self)
         x, y = (x.mirrored(), y) if method == _MIRROR else (x, y.mirrored())
-        return Sketch(Edits(source, can, x, y, *rest), self.info)
+        return Sketch(Edits(source, can, x, y, *rest), self._info)
 
     def enhanced(self, kind: int, factor: float) -> "Sketch | None":
         edits = source_of(self)
         if not (edits.can.colours and abs(factor) <= 1e6 and len(edits.colours) < _MOST_COLOURS):
             return None
-        return Sketch(Edits(*edits[:5], (*edits.colours, (kind, factor))), self.info)
+        return Sketch(Edits(*edits[:5], (*edits.colours, (kind, factor))), self._info)
 
 
 def is_sketchable(value: Any) -> bool:
@@ -150,13 +151,12 @@ def sketch_of(image: Image.Image, can: Abilities) -> Sketch:
         return image
     width, height = image.size
     source = source_of(image) or Loaded(image)
-    return Sketch(Edits(source, can, Extent.whole(width), Extent.whole(height)), image.info)
+    return Sketch(Edits(source, can, Extent.whole(width), Extent.whole(height)), lambda: image.info)
 
 
 def finished(image: Any) -> Any:
-    """Return a sketch as a plain image, with `info` of its own."""
+    """Return a sketch as a plain image."""
     if type(image) is Sketch:
-        image.info = {key: copy.copy(value) for key, value in image.info.items()}
         image.load()
     return image
 

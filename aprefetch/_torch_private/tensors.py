@@ -42,3 +42,16 @@ def default_device_set(default: tuple[Any, ...]) -> Iterator[None]:
             TorchFunctionMode.__enter__(mode)
             stack.callback(TorchFunctionMode.__exit__, mode, None, None, None)
         yield
+
+
+def without_leak(rebuild: Any) -> Any:
+    """PyTorch keeps each sparse tensor that it unpickles, for a `torch.load` to check."""
+    if rebuild is not torch._utils._rebuild_sparse_tensor:
+        return rebuild
+
+    def rebuild_and_forget(*arguments: Any) -> Any:
+        tensor, kept = rebuild(*arguments), torch._utils._sparse_tensors_to_validate
+        kept[:] = [each for each in kept if each is not tensor]
+        return tensor
+
+    return rebuild_and_forget
