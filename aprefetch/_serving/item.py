@@ -43,6 +43,12 @@ class Item:
         return self.value
 
 
+def in_new_containers(value: Any) -> Any:
+    """A `collate` may pop a key, and the item may yet be needed again."""
+    flat = Flat(value)
+    return value if flat.has_objects else flat.rebuild(flat.leaves)
+
+
 def _with_own_objects(value: Any, flat: Flat) -> tuple[Any, Flat]:
     copied, _ = with_own_objects(value, flat, lambda tensor: copy_leaf(_detached(tensor)))
     return copied, flat if copied is value else Flat(copied)  # with its arrays as they were

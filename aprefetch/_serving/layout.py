@@ -11,6 +11,7 @@ import numbers
 import pickle
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -18,10 +19,12 @@ import torch
 from torch import Tensor
 
 from .._batch.reachable import ATOMS, reachable
-from .._batch.tree import Flat, Node, Opaque, Spec, build, scalars_of
+from .._batch.tree import Flat, Node, Opaque, Spec, build, leaf_indices, scalars_of
 from .replies import REMEDY, Misfit, hides_tensors, own_copy, rows_of_array, rows_of_tensor
 
-_MOST_FORMS, _MOST_STEPS = 512, 8  # remembered; kinds of step for each form
+_MOST_FORMS, _MOST_STEPS = 256, 8  # remembered; kinds of step for each form
+_MOST_TRIES = 4  # lone requests that may be spent on what the first has left open
+_EARLIER = f"an earlier result for this form of request could not be shared out; {REMEDY}"
 _VALUES = (numbers.Number, np.bool_, enum.Enum, datetime.date, datetime.timedelta, torch.Size)
 
 
@@ -40,8 +43,30 @@ class Place(NamedTuple):
     """One place in a layout."""
 
     role: Role
-    mark: int = 0  # a hash of the keys or the value; for rows, a bit for each dimension of 1
+    mark: int = 0  # a hash of the keys or the value
     parts: tuple["Place", ...] = ()
+    extras: int = 0  # a hash of a container's other attributes
+
+
+_ROWS, _ITEMS = Place(Role.ROWS), Place(Role.ITEMS)
+
+
+class _Doubt(Misfit):
+    """This batch fails, but a later result may show that the form is sound."""
+
+
+@dataclass(slots=True)
+class _Layout:
+    """What is known of the results for one form of request."""
+
+    places: tuple[tuple[int, Place], ...] = ()  # each with its kind of a generator's step
+    # By the hash of a path, a bit for each later dimension that has always had the batch's size.
+    suspects: dict[int, int] = field(default_factory=dict)
+    refusal: str = ""
+    tries: int = 0
+    echoes: bool = False  # what would go to all repeats the lone request, so it shows nothing
+    is_whole: bool = False  # a lone request has been seen to its end
+    may_pad: bool = False
 
 
 class Layouts:
@@ -50,52 +75,62 @@ class Layouts:
     def __init__(self, *, same_shapes: bool) -> None:
         """With `same_shapes`, all requests of one form have them."""
         self._same_shapes = same_shapes
-        self._learnt = OrderedDict[int, dict[int, Place]]()  # by the kind of a generator's step
-        self._refused = OrderedDict[int, str]()
-        self._unproved: set[int] = set()
+        self._learnt = OrderedDict[int, _Layout]()
 
     def knows(self, form: Hashable) -> bool:
-        return hash(form) in self._learnt and hash(form) not in self._unproved
+        if (layout := self._learnt.get(hash(form))) is None or layout.refusal or layout.echoes:
+            return False
+        is_clear = layout.is_whole and not (layout.may_pad and any(layout.suspects.values()))
+        return is_clear or layout.tries >= _MOST_TRIES
 
-    def cut(self, form: Hashable, result: Flat, samples: list[Any], *, is_step: bool) -> list[Any]:
-        key = hash(form)
-        if key in self._refused:
-            self._refused.move_to_end(key)
-            raise Misfit(self._refused[key])
-        cutter, kind = _Cutter(result, samples, self._same_shapes), 0
+    def saw_last_step(self, form: Hashable) -> None:
+        if (layout := self._learnt.get(hash(form))) is not None:
+            layout.is_whole = True
+
+    def cut(
+        self, form: Hashable, result: Flat, samples: list[Any], *, is_step: bool, is_first: bool
+    ) -> list[Any]:
+        layout, is_lone = self._layout_of(hash(form), is_first), len(samples) == 1
+        cutter, kind = _Cutter(result, samples, layout), 0
+        if layout.refusal:
+            if is_lone and layout.refusal is _EARLIER:
+                cutter.learn()  # whose error may name this caller's own keys
+            raise Misfit(layout.refusal)
+        layout.tries += is_lone and is_first
+        layout.is_whole |= not is_step
         if is_step and isinstance(result.spec, Node) and result.spec.keys is not None:
             kind = _mark_of(result.spec)
+        if (known := dict(layout.places).get(kind)) is None and not is_lone:
+            layout.tries, layout.is_whole = 0, False
+            raise _Doubt(f"result has other keys than any step of a lone request's; {REMEDY}")
         try:
-            place = self._learnt.get(key, {}).get(kind)
-            if len(samples) == 1 and (place is None or key in self._unproved):
-                place = self._learn(key, kind, cutter)
-            if place is None:
-                cutter.refuse("result", "has other keys than any step of a lone request's")
-            self._learnt.move_to_end(key)
+            if (place := known) is None:
+                place = cutter.learn()
+                layout.places = (*layout.places, (kind, place))[:_MOST_STEPS]
+                layout.may_pad = not self._same_shapes or cutter.has_text()
             return cutter.cut(result.spec, place, "result")
-        except Misfit as error:
-            self._refused[key] = str(error)
-            if len(self._refused) > _MOST_FORMS:
-                self._refused.popitem(last=False)
+        except _Doubt:
+            raise
+        except Misfit as error:  # keys that only one request has shown may be its data
+            is_new = known is None or (is_lone and layout.tries == 1)
+            layout.refusal = _EARLIER if is_new else str(error)
             raise
 
-    def _learn(self, key: int, kind: int, cutter: "_Cutter") -> Place:
-        place = cutter.learn()
-        places = self._learnt.setdefault(key, {})
-        if len(places) < _MOST_STEPS:
-            places[kind] = place
-        (self._unproved.add if cutter.echoes else self._unproved.discard)(key)
+    def _layout_of(self, key: int, is_first: bool) -> _Layout:
+        layout = self._learnt.pop(key, None)
+        if layout is None or (is_first and layout.echoes and not layout.refusal):
+            layout = _Layout()
+        self._learnt[key] = layout
         if len(self._learnt) > _MOST_FORMS:
-            self._unproved.discard(self._learnt.popitem(last=False)[0])
-        return place
+            self._learnt.popitem(last=False)
+        return layout
 
 
 class _Cutter:
     """Walks one result."""
 
-    def __init__(self, result: Flat, samples: list[Any], same_shapes: bool) -> None:
-        self.echoes = False  # what would go to all repeats the lone request, so it shows nothing
-        self._result, self._samples, self._same_shapes = result, samples, same_shapes
+    def __init__(self, result: Flat, samples: list[Any], layout: _Layout) -> None:
+        self._result, self._samples, self._layout = result, samples, layout
         self._rows, self._found_rows = len(samples), False
         self._asked: set[Any] = set()
         self._pieces: dict[int, list[Any]] = {}
@@ -110,10 +145,14 @@ class _Cutter:
             self.refuse(f"the result, a {kind},", "has no tensor or list with rows")
         return place
 
+    def has_text(self) -> bool:
+        """The model may cut it into tokens, and pad them."""
+        return any(isinstance(each, str | bytes) for each in self._asked)
+
     def cut(self, spec: Spec, place: Place, path: str) -> list[Any]:
         role, value = place.role, self._value(spec)
         if role is Role.ROWS and _is_array(value):
-            return self._cut_rows(spec, value, place, path)
+            return self._cut_rows(spec, value, path)
         if role is Role.ITEMS and isinstance(spec, Node) and _may_be_items(spec, path):
             items = list(build(spec, self._result.leaves))
             self._check_rows(len(items), path)
@@ -121,6 +160,8 @@ class _Cutter:
                 self.refuse(path, "has an object that hides tensors")
             return list(map(own_copy, items))
         if role is Role.PARTS and isinstance(spec, Node) and _mark_of(spec) == place.mark:
+            if _fingerprint(self._extras(spec, path)) != place.extras:
+                self.refuse(path, "has an attribute that changes from batch to batch")
             parts = dict(zip(_order_of(spec), place.parts, strict=True))
             columns = [
                 self.cut(x, parts[n], path + spec.step(n)) for n, x in enumerate(spec.children)
@@ -143,20 +184,41 @@ class _Cutter:
         if _is_array(value := self._value(spec)):
             self._check_rows(_length_of(value), path)
             self._found_rows = True
-            return Place(Role.ROWS, _dimensions_of(value, 1))
+            if ones := _dimensions_of(value, 1):
+                self._layout.suspects.setdefault(hash(path), ones)
+            return _ROWS
         if not isinstance(spec, Node):
             role = self._role(value, path)
-            self.echoes |= any(_repeats(each, self._asked) for each in _atoms_in(value))
+            self._listen_for_echo(value)
             return Place(
                 role,
                 _fingerprint(value) if role is Role.OBJECT else hash(value) * (role is Role.TEXT),
             )
         if _may_be_items(spec, path) and len(spec.children) == 1:
             self._found_rows = True
-            return Place(Role.ITEMS)
-        self.echoes |= any(key == 0 or key in self._asked for key in spec.keys or ())
+            return _ITEMS
+        keys = list(spec.keys or ())
+        self._layout.echoes |= keys == [0] or not self._asked.isdisjoint(keys)
+        self._listen_for_echo(extras := self._extras(spec, path))
         parts = (self._learn(spec.children[n], path + spec.step(n)) for n in _order_of(spec))
-        return Place(Role.PARTS, _mark_of(spec), tuple(parts))
+        return Place(Role.PARTS, _mark_of(spec), tuple(parts), _fingerprint(extras))
+
+    def _listen_for_echo(self, value: Any) -> None:
+        self._layout.echoes |= any(_repeats(each, self._asked) for each in _atoms_in(value))
+
+    def _extras(self, node: Node, path: str) -> dict[str, Any] | None:
+        """Return the attributes, other than its parts, that every copy of a container shares."""
+        if node.by_attribute or node.kind in (dict, list, tuple):
+            return None
+        # New objects, since an attribute may be the very tensor that is also a part.
+        leaves: Any = {n: self._result.leaves[n].detach() for n in leaf_indices(node)}
+        parts = [build(child, leaves) for child in node.children]
+        one, other = (getattr(node.build(parts), "__dict__", {}) for _ in range(2))
+        own = set(map(id, parts))
+        extras = {k: x for k, x in one.items() if x is other.get(k) and id(x) not in own}
+        if any(isinstance(part, Tensor | np.ndarray) for part in reachable(extras)):
+            self.refuse(path, f"is a {node.kind.__name__}, which hides tensors in an attribute")
+        return extras or None
 
     def _value(self, spec: Spec) -> Any:
         if isinstance(spec, Node):  # a TensorDict has rows of its own
@@ -174,15 +236,12 @@ class _Cutter:
             self.refuse(path, f"is a {type(value).__name__}, which hides tensors")
         return Role.OBJECT
 
-    def _cut_rows(self, spec: Spec, value: Any, place: Place, path: str) -> list[Any]:
+    def _cut_rows(self, spec: Spec, value: Any, path: str) -> list[Any]:
         self._check_rows(_length_of(value), path)
-        if (
-            self._same_shapes
-            and self._rows > 1
-            and place.mark
-            and place.mark & _dimensions_of(value, self._rows)
-        ):
-            self.refuse(path, "follows the batch in two dimensions")
+        if (suspects := self._layout.suspects) and suspects.get(key := hash(path)):
+            suspects[key] &= _dimensions_of(value, self._rows)
+            if suspects[key] and self._rows > 1:
+                raise _Doubt(f"{path} follows the batch in two dimensions; {REMEDY}")
         if not isinstance(spec, int):
             return rows_of_array(value)
         if spec not in self._pieces:
@@ -229,6 +288,8 @@ def _order_of(node: Node) -> list[int]:
 
 
 def _fingerprint(value: Any) -> int:
+    if value is None:
+        return 0
     try:
         return hash(pickle.dumps(value))
     except Exception:
@@ -250,6 +311,8 @@ def _repeats(value: Any, asked: set[Any]) -> bool:
     """Anyone may well use 0, 1 or a few letters."""
     if not isinstance(value, str | bytes):
         return value in asked and value not in (0, 1)
-    text: Any = value
-    texts = (each for each in asked if type(each) is type(value) and each)
-    return any(each == value or (len(each) > 3 and each in text) for each in texts)
+    text: Any = value.lower()
+    if isinstance(value, str):  # in which a number may be written out
+        asked = {str(x) if type(x) is int and x > 999 else x for x in asked}
+    texts = (each.lower() for each in asked if isinstance(each, type(text)) and each)
+    return any(each == text or (len(each) > 3 and each in text) for each in texts)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+import numpy as np
 from torch.utils.data import default_collate
 
 from .._batch.forms import any_number, exact_form
@@ -18,7 +19,7 @@ from .._sources.source import Reading, Source
 from .._sync.executor import Executor, run_here
 from .._sync.threads import Jobs
 from .._sync.waiting import wait_for_future
-from .item import Item
+from .item import Item, in_new_containers
 from .mailbox import Entry, Mailbox
 
 T = TypeVar("T")
@@ -169,7 +170,7 @@ class Batches(Outlet[Any]):
                 return Made(
                     len(items),
                     self._collate(
-                        values if self._is_fresh else list(map(_in_new_containers, values))
+                        values if self._is_fresh else list(map(in_new_containers, values))
                     ),
                     [],
                 )
@@ -179,18 +180,16 @@ class Batches(Outlet[Any]):
             items = items[: len(items) // 2]
 
 
+def _kind_of(kind: type) -> Any:
+    return any_number(bool if kind is np.bool_ else kind)
+
+
 def _form_of(item: Item) -> Hashable:
     if item.form is None:
         item.form = item  # one that cannot be walked goes alone
         with contextlib.suppress(Exception):
-            item.form = exact_form(Flat(item.value), any_number)
+            item.form = exact_form(Flat(item.value), _kind_of)
     return item.form
-
-
-def _in_new_containers(value: Any) -> Any:
-    """`collate` may pop a key, and the item may yet be given back."""
-    flat = Flat(value)
-    return value if flat.has_objects else flat.rebuild(flat.leaves)
 
 
 class _ChannelSource(Source):

@@ -220,12 +220,12 @@ class Post:
         except OSError:
             heard = b""
         item, client.item = client.item, None
-        self._promised.pop(client, None)
         if heard == COMMIT and item is not None:
             with self._mailbox.lock:
                 self._mailbox.add(item, client)
         else:
             self._mailbox.withdraw(client)
+        self._promised.pop(client, None)  # last, since our thread may then go on with this client
 
     def _hang_up(self, client: _Client) -> None:
         self._strangers.pop(client, None)

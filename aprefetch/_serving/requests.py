@@ -30,14 +30,13 @@ class _Key:
 class Request:
     """One sample, and the future for its reply."""
 
-    __slots__ = ("item", "group", "key", "reply", "streams", "since", "goes_alone")
+    __slots__ = ("item", "key", "reply", "streams", "since", "goes_alone")
 
     def __init__(self, item: Item, form: Hashable, key: Hashable, reply: Reply) -> None:
         self.item = item
         self.reply: Reply | None = reply
         self.streams = isinstance(reply, ReplyQueue)
-        self.group = self.streams, form  # such requests can share a batch, and so a layout
-        self.key = _Key((self.group, key))  # and those with this do
+        self.key = _Key((self.streams, form, key))  # such requests share batches, and a layout
         self.since = perf_counter()
         self.goes_alone = False
 

@@ -19,6 +19,7 @@ from .._device.to_host import to_host
 from .._errors import Overloaded, deliverable, wrapped
 from .._sources.reader import END
 from .._sync.waiting import Condition, call_on_loop, sleep_until
+from .item import Item, in_new_containers
 from .layout import Layouts
 from .reader import ReplyQueue
 from .replies import Misfit, own_copy, unbatched
@@ -61,7 +62,7 @@ class Server:
         while groups:
             if not (group := list(filter(Request.is_wanted, groups.pop()))):
                 continue
-            is_known = self._model.unbatch is not None or self._layouts.knows(group[0].group)
+            is_known = self._model.unbatch is not None or self._layouts.knows(group[0].key)
             if len(group) > 1 and (group[0].goes_alone or not is_known):
                 groups += [group[1:], group[:1]]
             else:
@@ -72,7 +73,7 @@ class Server:
         origin, since, self._has_streamed = "collate", 0.0, False
         try:
             self._set_up_thread()
-            batch = self._model.collate([request.item.accept() for request in requests])
+            batch = self._model.collate(self._samples(requests))
             origin, since = "fn", perf_counter()
             self._stats.batch_sizes[len(requests)] += 1
             self._run(batch, requests)
@@ -87,13 +88,23 @@ class Server:
             self._stats.fn_time += since and perf_counter() - since
         return []
 
+    def _samples(self, requests: list[Request]) -> list[Any]:
+        """Another `collate` may change them, or hand them to `fn`, before a second try."""
+        samples = [request.item.accept() for request in requests]
+        if self._model.collate is default_collate:
+            return samples
+        if self._model.isolate and len(samples) > 1:
+            return [Item(each, Flat(each), snapshot=True).accept() for each in samples]
+        return list(map(in_new_containers, samples))
+
     def _fail(self, requests: list[Request], error: BaseException, origin: str) -> None:
         """An error's text, arguments and frames may hold any request of its batch."""
         errors: list[BaseException]
         if not (wanted := list(filter(Request.is_wanted, requests))):
             return
         if isinstance(error, Misfit | _WrongKind):
-            errors = [type(error).__bases__[0](*error.args) for _ in wanted]
+            kind = ValueError if isinstance(error, Misfit) else TypeError
+            errors = [kind(*error.args) for _ in wanted]
         elif len(requests) == 1:  # SystemExit and its kin would stop the caller's whole loop
             errors = [(deliverable if isinstance(error, Exception) else wrapped)(error, origin)]
         else:
@@ -151,12 +162,16 @@ class Server:
         self._has_streamed = True
         for request, row in zip(requests, rows, strict=True):
             reply = request.reply
-            if isinstance(reply, ReplyQueue) and not reply.make_room(size_of(row), may_wait):
+            if not isinstance(reply, ReplyQueue) or reply.done():
+                request.take_reply()
+            elif not reply.make_room(size_of(row), may_wait):
                 settle([request], [Overloaded(_FELL_BEHIND)], "set_exception")
                 self._stats.failed += 1
         settle(requests, rows, "add")
 
     def _finish(self, requests: list[Request], replies: list[Any]) -> None:
+        if len(requests) == 1 and _streams(requests) and requests[0].is_wanted():
+            self._layouts.saw_last_step(requests[0].key)
         self._stats.served += sum(map(Request.is_wanted, requests))
         settle(requests, replies, "set_result")
 
@@ -209,7 +224,13 @@ class Server:
             flat = flatten(result)
             flat = flatten(Download(flat).finish()) if _is_away(flat) else flat
             samples = [request.item.value for request in requests]
-            return self._layouts.cut(requests[0].group, flat, samples, is_step=_streams(requests))
+            return self._layouts.cut(
+                requests[0].key,
+                flat,
+                samples,
+                is_step=_streams(requests),
+                is_first=not self._has_streamed,
+            )
         with torch.inference_mode():
             replies = unbatched(unbatch, result, len(requests))
         if _is_away(Flat(replies)):

@@ -251,3 +251,42 @@ def test_a_function_may_call_anyio_run():
             return await batcher.submit(3)
 
     assert anyio.run(main) == 3
+
+
+async def test_a_collate_that_pops_keys_can_be_tried_again():
+    def collate(samples):
+        return [float(sample.pop("text")) for sample in samples]
+
+    options = {"collate": collate, "unbatch": list, "max_size": 3, "max_wait": PATIENCE}
+    async with Batcher(lambda x: x, "cpu", **options) as batcher:
+        asked = (batcher.submit({"text": text}) for text in ("1", "bad", "3"))
+        first, bad, last = await asyncio.gather(*asked, return_exceptions=True)
+    assert (first, type(bad), last) == (1, ValueError, 3)
+
+
+async def test_nothing_is_kept_for_a_reader_that_has_left():
+    has_left = threading.Event()
+
+    def fn(x):
+        assert has_left.wait(PATIENCE)
+        yield from [x] * 9
+
+    async with Batcher(fn, "cpu", unbatch=list, max_size=2, max_wait=PATIENCE) as batcher:
+        gone, other = batcher.iterate(0), batcher.iterate(1)
+        while batcher.pending or not batcher.stats().batch_sizes:
+            await turns()
+        await gone.aclose()
+        has_left.set()
+        assert len([row async for row in other]) == 9
+    assert not gone._rows._sizes
+
+
+async def test_isolate_tries_again_with_unchanged_samples():
+    def fn(images):
+        return [int(image.div_(2)) for image in images]
+
+    options = {"collate": list, "unbatch": list, "max_size": 2, "max_wait": PATIENCE}
+    async with Batcher(fn, "cpu", isolate=True, **options) as batcher:
+        asked = map(batcher.submit, torch.tensor([8, torch.nan]))
+        good, bad = await asyncio.gather(*asked, return_exceptions=True)
+    assert good == 4 and isinstance(bad, Exception)

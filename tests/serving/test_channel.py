@@ -219,3 +219,8 @@ async def test_a_batch_being_collated_outlasts_the_iterator_that_asked_for_it():
     waiting.cancel()
     may_end.set()
     assert await collect(channel.batches(2, collate=list)) == [[0, 1], [2, 3]]
+
+
+def test_pythons_and_numpys_booleans_share_a_batch():
+    (batch,) = filled([False, np.True_, True]).batches(3)
+    assert batch.tolist() == [False, True, True]
