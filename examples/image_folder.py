@@ -3,9 +3,13 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
+from torchvision import transforms
+
+import aprefetch
 
 SIDE = 32
+_JPEGS = {".jpg", ".jpeg"}
 _KINDS = {"AVIF", "BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP"}
 
 
@@ -16,7 +20,13 @@ class BadImages(Exception):
 class ImageFolder:
     """Gives (3x32x32 uint8 image, class index). Hidden and non-image files are skipped."""
 
-    def __init__(self, root):
+    def __init__(self, root, plain=False):
+        """With `plain`, Pillow and torchvision do all the work. The samples are the same."""
+        transform = transforms.Compose(
+            [transforms.Resize(SIDE), transforms.CenterCrop(SIDE), transforms.PILToTensor()]
+        )
+        self.transform = transform if plain else aprefetch.fuse(transform)
+        self.open = _open_plainly if plain else aprefetch.open_image
         root = Path(root).expanduser()
         if not root.is_dir():
             raise BadImages(f"{root} is not a folder")
@@ -37,14 +47,20 @@ class ImageFolder:
     def __getitem__(self, index):
         path, label = self.samples[index]
         try:
-            with Image.open(path) as image:
-                upright = ImageOps.exif_transpose(image)
-                if upright.mode.startswith("I"):  # convert() would clip 16 bits, not scale them
-                    upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-                pixels = np.array(upright.convert("RGBA").convert("RGB").resize((SIDE, SIDE)))
+            image = self.open(path) if path.suffix.lower() in _JPEGS else _open_plainly(path)
+            if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+                image = ImageOps.exif_transpose(image)
+            return self.transform(image), label
         except OSError as error:
             raise BadImages(f"cannot read {path}: {error}") from None
-        return pixels.transpose(2, 0, 1), label
+
+
+def _open_plainly(path):
+    with Image.open(path) as image:
+        upright = ImageOps.exif_transpose(image)
+    if upright.mode.startswith("I"):  # convert() would clip 16 bits, not scale them
+        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    return upright.convert("RGBA" if upright.has_transparency_data else "RGB").convert("RGB")
 
 
 def _images_in(folder):

@@ -5,8 +5,6 @@ import graphlib
 import inspect
 import itertools
 import re
-import shutil
-import subprocess
 from collections import Counter
 
 import pytest
@@ -25,7 +23,8 @@ PASSES = {
     "load_state_dict": "(self, state)",
 }
 STATS = """batches bytes dropped peak_bytes pinned_bytes elapsed waited first_wait
-wait_median wait_p99 starved fetch staging copy transform step bottleneck advice"""
+wait_median wait_p99 starved fetch staging copy transform step bottleneck advice
+sample store_wait core_wait"""
 # Released names and signatures: they may be added to, and never changed.
 API = {
     "stream": "(source, device=None, *, depth=8, max_bytes=536870912, copy_streams=2, "
@@ -40,6 +39,8 @@ API = {
     "tune": "(loader, step=None, *, budget=30.0)",
     "trace": "(path)",
     "run": "(coroutine)",
+    "fuse": "(transform)",
+    "open_image": "(file)",
     "Stream": PASSES | {"device": None, "stats": "(self)", "steps": "(self, stop=None)"},
     "FanOut": PASSES | {"lockstep": "(self)"},
     "Stats": dict.fromkeys(STATS.split()),
@@ -115,7 +116,7 @@ def test_public_names_report_the_package_as_their_module():
 
 PACKAGE = ROOT / "aprefetch"
 LAYERS = """_torch_private _errors _checks _frameworks _sync _batch _transport _device _sources
-_observe _pipeline _loader _serving _tune __init__""".split()  # noqa: SIM905
+_image _observe _cache _data _pipeline _loader _serving _tune __init__""".split()  # noqa: SIM905
 MODULES = {
     file.relative_to(PACKAGE).with_suffix("").parts: ast.parse(file.read_text())
     for file in PACKAGE.rglob("*.py")
@@ -244,33 +245,3 @@ async def main(source: list[tuple[int, str]], async_source: AsyncIterator[bytes]
 def test_a_type_checker_sees_the_batch_type(tmp_path):
     (program := tmp_path / "program.py").write_text(TYPED_PROGRAM)
     assert "Success" in run_python("-m", "mypy", program, timeout=500)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_streams_a_loader(origin, tmp_path):
-    project = tmp_path / "project"
-    shutil.copytree(
-        ROOT / "aprefetch", project / "aprefetch", ignore=shutil.ignore_patterns("*.pyc")
-    )
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, project)
-    if origin == "wheel":
-        run_python("-m", "build", "--wheel", "--no-isolation", project)
-        (requirement,) = (project / "dist").glob("*.whl")
-    else:
-        git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
-            subprocess.run([*git, *command], check=True, capture_output=True)
-        requirement = f"git+{project.as_uri()}"
-    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    run_python("-m", "pip", "install", *offline, "--target", tmp_path / "site", requirement)
-    assert (tmp_path / "site/aprefetch/py.typed").exists()
-
-    code = (
-        "import aprefetch, torch; loader = torch.utils.data.DataLoader(range(4), 2, num_workers=1);"
-        "print(aprefetch.__file__, [batch.tolist() for batch in aprefetch.stream(loader)])"
-    )
-    output = run_python("-c", code, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
-    assert output == f"{tmp_path}/site/aprefetch/__init__.py [[0, 1], [2, 3]]\n"

@@ -55,10 +55,19 @@ def test_train_learns_a_users_folder_of_images(tmp_path):
         (folder / "._0.jpg").write_text("a file of the operating system's")
         (folder / "notes.txt").write_text("not an image")
         for number, (mode, suffix) in enumerate([("RGB", "JPG"), ("L", "png"), ("P", "gif")] * 8):
-            image = Image.new("L", (20 + number, 30), colour).convert(mode)
-            image.save(folder / f"{number}.{suffix}")
-    output = example("train", "--images", tmp_path, "--epochs", 8)
+            noise = np.random.default_rng(number).integers(
+                30, size=(30, 20 + number), dtype=np.uint8
+            )
+            (exif := Image.Exif())[0x0112] = number % 8 + 1  # the orientation
+            Image.fromarray(noise + colour).convert(mode).save(
+                folder / f"{number}.{suffix}", exif=exif
+            )
+    fused, plain = tmp_path / "fused.pt", tmp_path / "plain.pt"
+    output = example("train", "--images", tmp_path, "--epochs", 8, "--save", fused)
     assert number_after(r"accuracy on \S+", output) == 100
+    example("train", "--images", tmp_path, "--epochs", 8, "--save", plain, "--plain")
+    exactly = {} if torch.cuda.is_available() else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(torch.load(fused), torch.load(plain), **exactly)
 
 
 def test_an_image_folder_scales_16_bits_and_names_what_is_wrong(tmp_path, import_example):

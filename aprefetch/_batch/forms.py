@@ -4,6 +4,8 @@ from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
+import numpy as np
+
 from .tree import Flat, Opaque, Spec, scalars_of
 
 
@@ -28,7 +30,7 @@ def exact_form(flat: Flat, kind_of: Callable[[type], Any] = lambda kind: kind) -
 
 
 def any_number(kind: type) -> Any:
-    return Number if issubclass(kind, Number) else kind
+    return Number if issubclass(kind, Number | np.bool_) else kind
 
 
 def loose_form(flat: Flat) -> Any:

@@ -55,7 +55,9 @@ def decodes_alike() -> bool:
         noise(75, 53).convert(mode).save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
         whole = Image.open(file).convert("RGB")
         for left, top, width, height in ((0, 0, 75, 53), (32, 16, 16, 16), (19, 35, 56, 18)):
-            if not (found := native.jpeg.decode(file.getvalue(), (75, 53), left, top, width, height)):
+            if not (
+                found := native.jpeg.decode(file.getvalue(), (75, 53), left, top, width, height)
+            ):
                 return False
             data, offset, stride = found
             ours = Image.frombytes("RGB", (width, height), data[offset:], "raw", "RGBX", stride)

@@ -60,7 +60,7 @@ class Deferred(Image.Image):
         info = copy.deepcopy(vars(self).get("info"))
         return Deferred(source, self.size, vars(self)["_info"] if info is None else lambda: info)
 
-    def convert(self, *args: Any, **kwargs: Any) -> Image.Image:  # type: ignore[override]
+    def convert(self, *args: Any, **kwargs: Any) -> Image.Image:
         is_copy = args == ("RGB",) and not kwargs
         return self.copy() if is_copy else Image.Image.convert(self, *args, **kwargs)
 
@@ -98,7 +98,7 @@ class Loaded(NamedTuple):
 
     def region(self, left: int, top: int, width: int, height: int) -> Region:
         buffer = np.empty(width * height * 4, np.uint8)
-        window = Image.core.map_buffer(buffer, (width, height), "raw", 0, ("RGBX", 0, 1))
+        window = vars(Image)["core"].map_buffer(buffer, (width, height), "raw", 0, ("RGBX", 0, 1))
         image = self.image
         image.load()
         # Of Pillow's ways to give pixels out, this alone is a bare copy and works at any size.

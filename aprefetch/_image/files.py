@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from PIL import Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
+from .._errors import naming
 from . import native
 from .abilities import decodes_alike
 from .deferred import Deferred, Loaded, Region
@@ -52,7 +53,7 @@ def read(file: Any) -> Image.Image:
         name, data = str(getattr(file, "name", "the given file")), bytes(file.read())
     else:
         raise TypeError(f"open_image takes a path, a binary file or bytes, not {file!r:.60}")
-    size, is_bare = (decodes_alike() and native.jpeg.inspect(data)) or (None, False)
+    size, is_bare = (decodes_alike() and native.jpeg.inspect(data)) or ((0, 0), False)
     if is_bare and size[0] * size[1] <= (Image.MAX_IMAGE_PIXELS or 0):
         return Deferred(jpeg := Jpeg(data, size, name), size, jpeg.info)
     with _naming(name):
@@ -64,13 +65,8 @@ def read(file: Any) -> Image.Image:
 
 @contextlib.contextmanager
 def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UnidentifiedImageError:
-        raise UnidentifiedImageError(f"cannot identify image file {name!r}") from None
-    except Exception as error:
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            error.args = (f"{error.args[0]}, in {name}",)
-        else:
-            error.add_note(f"It was reading {name}.")
-        raise
+    with naming(name):
+        try:
+            yield
+        except UnidentifiedImageError:  # whose message names our buffer
+            raise UnidentifiedImageError("cannot identify image file") from None

@@ -27,7 +27,8 @@ def fuse(transform: T) -> T:
 
     for run in runs:  # now, so that forked workers inherit the proofs
         obstacle(run)
-    fused: T = object.__new__(_fused_class(type(transform)))
+    plain: Any = type(transform)
+    fused: T = object.__new__(_fused_class(plain))
     object.__setattr__(fused, "__dict__", vars(transform))
     return fused
 
@@ -79,7 +80,9 @@ def _verdict(step: Any) -> str:
     from .abilities import abilities
 
     can, given = abilities(), getattr(step, "interpolation", ())
-    kinds = [getattr(x, "value", x) for x in (given if isinstance(given, list | tuple) else [given])]
+    kinds = [
+        getattr(x, "value", x) for x in (given if isinstance(given, list | tuple) else [given])
+    ]
     if kinds and not (can.filters and all(kind in _NATIVE_FILTERS for kind in kinds)):
         return "fused, but Pillow resizes: only bilinear and bicubic are native, where they agree"
     if role_of(step) is Role.COLOURS and (step.hue is not None or not can.colours):

@@ -108,7 +108,8 @@ def _agrees(run: Run) -> bool:
         return value
 
     def outcome(way: Any, image: Image.Image, seed: int) -> Any:
-        with _seeded(seed) if draws else contextlib.nullcontext([]) as states:
+        seeded: Any = _seeded(seed) if draws else contextlib.nullcontext()
+        with seeded as states:
             try:
                 return _described(way(run, image)), states
             except Exception as error:

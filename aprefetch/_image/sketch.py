@@ -78,7 +78,7 @@ class Edits(NamedTuple):
 
     def restarted(self) -> "Edits":
         raw = self.rendered()
-        return Edits(raw, self.can, *map(Extent.whole, raw.size))
+        return Edits(raw, self.can, Extent.whole(raw.size[0]), Extent.whole(raw.size[1]))
 
     def region(self, left: int, top: int, width: int, height: int) -> Any:
         return self.rendered().region(left, top, width, height)
@@ -109,7 +109,7 @@ class Sketch(Deferred):
             return Sketch(Edits(source, can, x, y, kind), self._info)
         return Image.Image.crop(self, box)
 
-    def resize(self, size: Any, resample: Any = None, *args: Any, **kwargs: Any) -> Image.Image:  # type: ignore[override]
+    def resize(self, size: Any, resample: Any = None, *args: Any, **kwargs: Any) -> Image.Image:
         edits = source_of(self)
         is_usual = not (args or kwargs) and resample in edits.can.filters and _are_ints(size, 2)
         if not (is_usual and min(size) > 0 and max(size) <= _LONGEST):
@@ -130,7 +130,7 @@ class Sketch(Deferred):
         edits = source_of(self)
         if not (edits.can.colours and abs(factor) <= 1e6 and len(edits.colours) < _MOST_COLOURS):
             return None
-        return Sketch(Edits(*edits[:5], (*edits.colours, (kind, factor))), self._info)
+        return Sketch(edits._replace(colours=(*edits.colours, (kind, factor))), self._info)
 
 
 def is_sketchable(value: Any) -> bool:

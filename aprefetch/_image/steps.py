@@ -59,7 +59,9 @@ def is_altered(step: Any) -> bool:
 def why_unknown(step: Any) -> str:
     if _look_up(type(step)):
         return "it has hooks, or a method of its own"
-    return "it is a subclass" if any(map(_look_up, type(step).__mro__)) else "it is not a known step"
+    return (
+        "it is a subclass" if any(map(_look_up, type(step).__mro__)) else "it is not a known step"
+    )
 
 
 def name_of(step: Any) -> str:

@@ -58,9 +58,9 @@ def _settings_of(step: Any) -> tuple[Any, ...] | None:
     given, settings = vars(step), [type(step)]
     for name in ("mean", "std", "dtype", "scale", "inplace"):
         kind = type(value := given.get(name))
-        if kind is torch.Tensor and value.is_cpu and not value.requires_grad:
-            value = value.tolist()
-        elif kind is np.ndarray:
+        if (
+            kind is torch.Tensor and value.is_cpu and not value.requires_grad
+        ) or kind is np.ndarray:
             value = value.tolist()
         if isinstance(value, list | tuple):
             if not all(isinstance(each, float | int) for each in value):

@@ -1,18 +1,24 @@
 """The adapter through which a stream reads our loader."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .._frameworks import lightning
-from .._observe.machine import usable_cores
+from .._observe.machine import free_memory, usable_cores
 from .._pipeline.nested import StreamReader
 from .._sources.loader import judge_loader
 from .._sources.reader import Reader
 from .._sources.source import Reading, Source
+from .advice import SampleTime, Setup, best_change
 from .core import Core, Reception
 from .epochs.position import Position
 from .epochs.state import encode
 from .iterator import LoaderIterator
+from .making.resumable import has_state
+from .settings import length_of
 
 Begin = Callable[[Any, Reception], LoaderIterator]
 
@@ -60,15 +66,27 @@ class OurSource(Source):
         resume, now = self._core.history.resume, self._core.settings(self.value).sampler_epoch()
         return resume is not None and now not in (None, resume.sampler_epoch or 0)
 
+    def findings(self) -> dict[str, Any]:
+        sample = SampleTime.of(self._core.report.costs.copy())
+        waits = {"store_wait": sample.store_wait, "core_wait": sample.core_wait}
+        return {"sample": sample.parts, **waits}
+
     def advice(self) -> str | None:
-        report, settings = self._core.report, self._core.settings(self.value)
-        idle = 1 - report.cpu / report.wall if report.wall else 0.0
-        if idle <= 0.5 or settings.num_workers > usable_cores() or settings.recipe.iterable:
-            return None
-        concurrency = settings.recipe.concurrency
-        return f"Reading a sample is {idle:.0%} waiting: " + (
-            f"raise concurrency from {concurrency}." if concurrency else "set concurrency=64."
+        core, settings = self._core, self._core.settings(self.value)
+        recipe = settings.recipe
+        setup = Setup(
+            workers=self.value.num_workers,
+            cores=usable_cores(),
+            concurrency=recipe.concurrency,
+            torch_threads=torch.get_num_threads(),
+            is_map=not recipe.iterable,
+            may_be_auto=not (recipe.iterable or has_state(recipe.dataset)),
+            to_gpu=core.report.to_gpu,
+            is_read_again=core.history.has_run(),
+            sample_bytes=core.meter.bytes / max(core.meter.batches, 1) / (recipe.batch_size or 1),
+            room=free_memory() / (length_of(recipe.dataset) or math.inf),
         )
+        return best_change(SampleTime.of(core.report.costs.copy()), setup)
 
 
 class _Unencoded:

@@ -23,6 +23,7 @@ from .._sync.waiting import Condition, sleep_until
 from .._torch_private.collate import pin_batch
 from .epochs.history import History
 from .epochs.ledger import Ledger
+from .making.timing import Costs
 from .making.work import Outcome, RemoteError, Task
 from .opening import Opening, Purpose
 from .scheduling.supply import TimedOut, WorkersFailed
@@ -36,9 +37,10 @@ T = TypeVar("T")
 class Report:
     """What one pass has met. It outlasts the pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, to_gpu: bool = False) -> None:
+        self.to_gpu = to_gpu
         self.bad_samples: list[tuple[Any, BaseException]] = []
-        self.cpu = self.wall = 0.0  # spent making its batches
+        self.costs: Costs = {}  # of the batches that were timed
         self.held_back: Callable[[], str | None] = lambda: None
 
 
@@ -47,7 +49,7 @@ class LoaderPass:
 
     def __init__(self, settings: Settings, history: History, crew: Crew, how: Purpose) -> None:
         self.settings, self.crew = settings, crew
-        self.report = Report()
+        self.report = Report(to_gpu=how.to_gpu)
         self.is_broken = False
         self._history, self._how = history, how
         self._opening: Opening | None = None
@@ -83,7 +85,8 @@ class LoaderPass:
         if outcome.exhausted:
             return None
         self._settled += 1
-        report.cpu, report.wall = report.cpu + outcome.cpu, report.wall + outcome.wall
+        for name, value in (outcome.costs or {}).items():
+            report.costs[name] = report.costs.get(name, 0) + value
         errors, outcome.error = [_rebuilt(outcome.error)], None
         if outcome.retried and not self._warned_of_retries:
             self._warned_of_retries = True

@@ -6,7 +6,9 @@ from typing import Protocol
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from .._image.fuse import would_gain
 from .._sources.source import Source
+from .._sources.traits import inner_datasets
 from .machine import usable_cores
 
 
@@ -96,7 +98,9 @@ def _for_source(evidence: Evidence, source: Source, options: Limits) -> list[str
             f"Each batch has {evidence.small_tensors} small tensors, and each crosses from the "
             f"worker alone: use {'collate_fn=aprefetch.packed()' if options.pack else 'pack=True'}."
         )
-    if workers < cores:
+    if is_ours and source.findings().get("sample"):  # which has weighed the number of workers
+        steps.append("No setting would gain much: make the slowest part of a sample cheaper.")
+    elif workers < cores:
         steps.append(f"Use more workers: num_workers is {workers}, with {cores} cores to use.")
     else:
         steps.append(
@@ -106,6 +110,8 @@ def _for_source(evidence: Evidence, source: Source, options: Limits) -> list[str
     if isinstance(loader.dataset, IterableDataset):
         return [*steps, "An IterableDataset must shard itself by worker, or its data repeats."]
     if not is_ours:
+        if any(would_gain(getattr(x, "transform", None)) for x in inner_datasets(loader.dataset)):
+            steps.append("If its transform gets PIL images, aprefetch.fuse makes it faster.")
         steps.append(
             "For a dataset that waits on I/O, aprefetch.DataLoader's concurrency costs less."
         )

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -62,3 +63,17 @@ def _cgroups(root: Path, folder: str) -> Iterator[Path]:
             group = Path(line.split(":", 2)[-1].lstrip("/"))
             groups |= {group, *group.parents}
     return (root / "sys/fs/cgroup" / folder / group for group in groups)
+
+
+def core_wait(*, of_all_threads: bool) -> float:
+    """Return the seconds that this thread has been ready to run, with no core. Linux only."""
+    total = 0
+    with contextlib.suppress(OSError):
+        threads = os.listdir("/proc/self/task") if of_all_threads else [threading.get_native_id()]
+        for thread in threads:
+            with (
+                contextlib.suppress(OSError),
+                open(f"/proc/self/task/{thread}/schedstat", "rb", 0) as file,
+            ):
+                total += int(file.read(100).split()[1])
+    return total / 1e9

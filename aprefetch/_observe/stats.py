@@ -1,7 +1,7 @@
 """`Stats`: how a pass went, and which stage is to blame."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Literal
 
@@ -34,6 +34,10 @@ class Stats:
     step: float  # the consumer's time between waits
     bottleneck: Literal["source", "transfer", "consumer"]
     advice: str
+    # Only our own loader knows these.
+    sample: dict[str, float] = field(default_factory=dict, hash=False)  # its mean time, by part
+    store_wait: float = 0.0  # shares of that time
+    core_wait: float = 0.0
 
     def __str__(self) -> str:
         if not self.batches:
@@ -49,8 +53,16 @@ class Stats:
             f"{_duration(self.wait_median)}, p99 {_duration(self.wait_p99)}; "
             f"starved {self.starved:.0%} of the time\n"
             f"per batch: {per_batch}\n"
-            f"bottleneck: {self.bottleneck}. {self.advice}"
+            f"{self._of_the_loader()}bottleneck: {self.bottleneck}. {self.advice}"
         )
+
+    def _of_the_loader(self) -> str:
+        lines = []
+        if self.sample:
+            parts = ", ".join(f"{name} {_duration(time)}" for name, time in self.sample.items())
+            waits = f"{self.store_wait:.0%} waiting for a store and {self.core_wait:.0%} for a core"
+            lines.append(f"per sample: {parts}; {waits}")
+        return "".join(f"{line}\n" for line in lines)
 
 
 def summarize(
@@ -118,6 +130,7 @@ def summarize(
         step=max(elapsed - totals["wait"], 0.0),
         bottleneck=bottleneck,
         advice=advise(evidence, source, options),
+        **source.findings(),
     )
 
 

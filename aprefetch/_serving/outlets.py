@@ -180,15 +180,11 @@ class Batches(Outlet[Any]):
             items = items[: len(items) // 2]
 
 
-def _kind_of(kind: type) -> Any:
-    return any_number(bool if kind is np.bool_ else kind)
-
-
 def _form_of(item: Item) -> Hashable:
     if item.form is None:
         item.form = item  # one that cannot be walked goes alone
         with contextlib.suppress(Exception):
-            item.form = exact_form(Flat(item.value), _kind_of)
+            item.form = exact_form(Flat(item.value), any_number)
     return item.form
 
 

@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 _frames: Any = torch._C._dynamo.eval_frame
 _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+COMPILER = "torch._dynamo"  # its package
 
 
 def untraced(value: T) -> T:

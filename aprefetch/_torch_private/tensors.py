@@ -49,8 +49,10 @@ def without_leak(rebuild: Any) -> Any:
     if rebuild is not torch._utils._rebuild_sparse_tensor:
         return rebuild
 
+    sparse: Any = rebuild
+
     def rebuild_and_forget(*arguments: Any) -> Any:
-        tensor, kept = rebuild(*arguments), torch._utils._sparse_tensors_to_validate
+        tensor, kept = sparse(*arguments), torch._utils._sparse_tensors_to_validate
         kept[:] = [each for each in kept if each is not tensor]
         return tensor
 

@@ -19,6 +19,7 @@ import torch
 
 from .._batch.tensors import tensor_over
 from .._sync import process
+from .._torch_private.tensors import without_leak
 from .message import Block, Leaf, Message, Place, leaf
 from .slots import FREE, RETIRED, Lease, Slot, storage_over, tensor_on
 
@@ -135,4 +136,4 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == leaf.__module__ and name == leaf.__name__:
             return self._leaves.__getitem__
-        return super().find_class(module, name)
+        return without_leak(super().find_class(module, name))

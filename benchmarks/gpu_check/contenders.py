@@ -12,7 +12,7 @@ import torch
 
 import aprefetch
 
-from .workloads import MEAN, STD, LeftOut, require
+from .workloads import MEAN, STD, Decode, LeftOut, require
 
 
 class Contender(NamedTuple):
@@ -81,6 +81,13 @@ def adopted(loader, normalize, device, **options):
     return lambda: batches
 
 
+def fused(loader, normalize, device, **options):
+    if not isinstance(decode := loader.dataset.load, Decode):
+        raise LeftOut("it takes only image files")
+    decode.fuse()  # each row has a workload of its own
+    return adopted(loader, normalize, device, **options)
+
+
 PINNED = {"pin_memory": True}
 LIMIT = Contender("data already on the device", resident, {})
 CONTENDERS = [
@@ -90,4 +97,5 @@ CONTENDERS = [
     Contender("timm PrefetchLoader", timm, PINNED),
     Contender("aprefetch.stream", streamed, {}, ({"copy_streams": 1}, {"copy_streams": 4})),
     Contender("aprefetch.DataLoader", adopted, {}, ({"seed": 0},)),
+    Contender("the same, with fuse and open_image", fused, {}),
 ]

@@ -7,7 +7,7 @@ import torch
 import aprefetch
 import standin
 
-from .contenders import CONTENDERS, LIMIT, adopted, streamed
+from .contenders import CONTENDERS, LIMIT, adopted, fused, streamed
 from .workloads import MEAN, STD, LeftOut
 
 BATCHES = 20
@@ -27,7 +27,7 @@ def count_calls():
 def _counts(batch, normalize):
     source = [[tensor.pin_memory() for tensor in batch]] * BATCHES
     for contender in CONTENDERS:
-        if contender == LIMIT or contender.wrap is adopted:  # which copies as a stream does
+        if contender == LIMIT or contender.wrap in (adopted, fused):  # they copy as a stream does
             continue
         # As from a loader, whose batches are known to be fresh.
         wrap = (

@@ -24,6 +24,7 @@ pytestmark = [
 WORKLOADS = ["jpeg", "floats", "tokens", "fields"]
 ABSENT = ["torchdata", "tensordict", "trio", "fastapi"]
 TIMM, CLASSIC = "timm PrefetchLoader", "classic prefetcher"
+FUSED = CONTENDERS[-1].name
 
 
 def without(packages, folder):
@@ -57,7 +58,8 @@ def check(folder, *launcher, absent, **environment):
 def test_the_workloads_train_on_the_cpu(tmp_path):
     pytest.importorskip("torchvision")
     _, timed, left_out = check(tmp_path, absent=[*ABSENT, "timm"], CUDA_VISIBLE_DEVICES="")
-    assert set(left_out) == {(part, name) for part in WORKLOADS for name in (TIMM, CLASSIC)}
+    expected = {(part, name) for part in WORKLOADS for name in (TIMM, CLASSIC, FUSED)}
+    assert set(left_out) == expected - {("jpeg", FUSED)}
     assert left_out["jpeg", TIMM] == "timm is not installed"
     assert all(row["hardware"] == "the CPU" and 0 < row["loss"] < math.inf for row in timed)
 
@@ -68,7 +70,7 @@ def test_the_data_path_runs_on_the_standin_and_its_times_are_called_modelled(tmp
     if reason := obstacle():
         pytest.skip(reason)
     output, timed, left_out = check(tmp_path, "-m", "standin", absent=ABSENT)
-    assert {name for _, name in left_out} == {TIMM}
+    assert {name for _, name in left_out} == {TIMM, FUSED} and ("jpeg", FUSED) not in left_out
     assert {row["times"] for row in timed} == {"modelled"}
     assert "modelled" in output
     assert "measured" not in output

@@ -107,6 +107,9 @@ class Decode:
         with self._open(path) as image:
             return self._augment(image.convert("RGB")), label
 
+    def fuse(self):
+        self._augment, self._open = aprefetch.fuse(self._augment), aprefetch.open_image
+
 
 class Jpegs(Images):
     """The everyday job: JPEG files into ResNet-50."""

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -365,3 +366,9 @@ def test_a_forked_process_cannot_change_a_kept_array(read):
     child.start()
     child.join()
     assert not kept.any()
+
+
+def test_a_sparse_tensor_is_not_kept_once_received():
+    message = Sender(by_value=True).pack(torch.eye(3).to_sparse())
+    received = weakref.ref(Receiver(os.getpid()).unpack(message))
+    assert received() is None

@@ -73,6 +73,10 @@ class History:
                 f"{self.resume.epoch}; start your loop at state['epoch']"
             )
 
+    def has_run(self) -> bool:
+        """Tell whether a pass came before the last one to begin."""
+        return bool(self._has_run)
+
     def expect_epochs(self) -> None:
         """A framework will set them."""
         self._is_told = True

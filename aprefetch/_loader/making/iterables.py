@@ -1,7 +1,6 @@
 """Make the batches of one copy of an iterable dataset, from its start or from where it was."""
 
 import contextlib
-import time
 from typing import Any
 
 from ..._batch.digest import digest_of
@@ -13,6 +12,7 @@ from ..epochs import rngs
 from ..epochs.attributes import Attributes
 from ..settings import Recipe
 from .resumable import Resumable, Spacing, Stateful
+from .timing import Timing
 from .work import Outcome, Progress, Snapshot, Start
 
 
@@ -36,13 +36,19 @@ class IterableFetcher(Resumable[Outcome]):
     """
 
     def __init__(
-        self, recipe: Recipe, space: Space | None, attributes: Attributes, seeded: Any
+        self,
+        recipe: Recipe,
+        space: Space | None,
+        attributes: Attributes,
+        timing: Timing,
+        seeded: Any,
     ) -> None:
         """`seeded` has the states that a new worker's generators have, or is None elsewhere."""
         super().__init__(Stateful(recipe.dataset))
         self._recipe, self._space, self._attributes = recipe, space, attributes
         self._size = (recipe.batch_size or 1) if recipe.batched else 1
         self._seeded, self._is_worker = seeded, seeded is not None
+        self._timing, self._next = timing, timing.around(next)
         self._apart: Any = contextlib.nullcontext()
         self._iterator: Any = None
         self._spacing = Spacing()
@@ -194,10 +200,11 @@ class IterableFetcher(Resumable[Outcome]):
 
     def _make(self) -> Outcome:
         outcome, recipe, own = Outcome(), self._recipe, None
-        cpu, wall = time.thread_time(), time.perf_counter()
+        self._timing.begin()
         self._is_reading, was_over = True, self._ended
         try:
             samples, own = ([], None) if was_over else self._take()
+            self._timing.lap("reading")
             self._ended = len(samples) < self._size
             if not samples or (self._ended and recipe.drop_last):
                 outcome.exhausted = True
@@ -213,15 +220,16 @@ class IterableFetcher(Resumable[Outcome]):
             outcome.error = error
         self.batches += not outcome.exhausted
         self._is_reading = False
-        if not (was_over or self._is_replaying):
-            self._keep(own)
-        outcome.cpu, outcome.wall = time.thread_time() - cpu, time.perf_counter() - wall
+        self._timing.lap("collating")
+        if not (was_over or self._is_replaying) and self._keep(own):
+            self._timing.lap("snapshots")
+        outcome.costs = self._timing.end(self._size * (not outcome.exhausted))
         try:
             return outcome
         finally:
             del outcome  # or it would make a cycle with the traceback of its error
 
-    def _keep(self, own: bytes | None) -> None:
+    def _keep(self, own: bytes | None) -> bool:
         """A snapshot waits for one more batch, whose replay then shows that it was restored."""
         self._state, self._unproved = self._unproved or self._state, None
         if self.batches == 1 and self._on_demand and self._used_rngs():
@@ -233,6 +241,7 @@ class IterableFetcher(Resumable[Outcome]):
                 self._unproved = saved
             else:
                 self._state = saved
+        return own is not None
 
     def _own_if_due(self, has_ended: bool) -> bytes | None:
         if self._on_demand or self._is_replaying or not self.stateful.has_state():
@@ -254,7 +263,10 @@ class IterableFetcher(Resumable[Outcome]):
     def _take(self) -> tuple[list[Any], bytes | None]:
         """Return a batch's samples, and the dataset's state after them if one is due."""
         samples: list[Any] = []
-        while len(samples) < self._size and (sample := next(self._iterator, END)) is not END:
+        while len(samples) < self._size and (sample := self._next(self._iterator, END)) is not END:
             samples.append(sample)
             stopping.check()
-        return samples, self._own_if_due(len(samples) < self._size)
+        self._timing.lap("reading")
+        if (own := self._own_if_due(len(samples) < self._size)) is not None:
+            self._timing.lap("snapshots")
+        return samples, own

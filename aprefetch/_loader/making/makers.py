@@ -14,6 +14,7 @@ from .async_iterables import AsyncIterableFetcher
 from .iterables import IterableFetcher
 from .resumable import Spacing, Stateful, has_state
 from .samples import MapMaker
+from .timing import Timing
 from .work import Maker, Outcome, Progress, Snapshot, Start, Work
 
 
@@ -41,7 +42,8 @@ class IterableMaker(Maker):
     def __init__(
         self, recipe: Recipe, space: Space | None, trust: Trust | None, attributes: Attributes
     ) -> None:
-        self._arguments = recipe, space, attributes, rngs.save() if trust is None else None
+        timing = Timing(has_threads=trust is not None or recipe.is_async)
+        self._arguments = recipe, space, attributes, timing, rngs.save() if trust is None else None
         self._trust = trust
         self._fetcher: IterableFetcher | None = None
         self._failure: Exception | None = None  # of opening, which the first batch reports
@@ -107,12 +109,15 @@ class StatefulMapMaker(MapMaker):
         if isinstance(order, Start):
             return self._open(order)
         self._is_making = True
-        made = [super().make(order)]
+        self._timing.begin()
+        made = [self._make_in_turn(order)]
         self._is_making = False
         if not self._on_demand and (own := self._spacing.save(self._stateful)) is not None:
             now = rngs.save()
             used = rngs.changed(self._at_first, now) if self._at_first and order.key is None else ()
             made[0].progress = Progress(state=Snapshot(own=own, rngs={k: now[k] for k in used}))
+            self._timing.lap("snapshots")
+        made[0].costs = self._timing.end(order.size)
         return made.pop()
 
     def progress_now(self) -> Progress | None:

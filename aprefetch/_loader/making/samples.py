@@ -3,7 +3,6 @@
 import contextlib
 import math
 import operator
-import time
 from collections.abc import Callable, MutableSequence
 from functools import partial
 from types import CoroutineType
@@ -18,6 +17,7 @@ from .async_reads import AsyncReads
 from .reads import CalledOff, Read, Reads
 from .retries import Retries
 from .rows import Rows, Space
+from .timing import Timing
 from .work import Maker, Outcome, Work
 
 _NOT_THE_SAMPLES = (Interrupted, CalledOff, stopping.Stopped)
@@ -45,6 +45,8 @@ class MapMaker(Maker):
             self._retries.sleep, self.reads_ahead = self._reads.pause, True
         dataset = recipe.dataset
         get = dataset.__getitems__ if recipe.reads_batches else partial(operator.getitem, dataset)
+        self._timing = Timing(has_threads=self._is_local or self.reads_ahead)
+        get = get if recipe.is_async else self._timing.around(get)
         self._get: Callable[..., Any] = self._retries.around(
             get if self.reads_ahead else partial(self._seeded, get)
         )
@@ -57,6 +59,12 @@ class MapMaker(Maker):
                 self._reads.start(self._planned[id(order)][1])
 
     def make(self, order: Work) -> Outcome:
+        self._timing.begin()
+        made = [self._make_in_turn(order)]
+        made[0].costs = self._timing.end(order.size)
+        return made.pop()
+
+    def _make_in_turn(self, order: Work) -> Outcome:
         if self._reads is None:
             self._key = order.key
             if order.key is None or not self._is_local:
@@ -64,14 +72,13 @@ class MapMaker(Maker):
             self._key = order.key if announce(SEEDS) else None
             with contextlib.nullcontext() if self._key is None else globals_restored():
                 return self._make(order, [])
-        since, (_, reads) = time.perf_counter(), self._planned.get(id(order), (order, []))
+        _, reads = self._planned.get(id(order), (order, []))
         with self._reads.consumer_waiting(self.timeout):
             if not self._reads.complete(reads, self._start_reads, self.timeout):
                 raise TimeoutError
             self._planned.pop(id(order), None)
             made = [self._make(order, reads)]
             del reads, _  # which would make a cycle with the traceback of an error
-        made[0].wall = time.perf_counter() - since
         if self._reads.may_run_ahead():
             self._start_reads()  # only now, or they would take the GIL from the collate function
         return made.pop()
@@ -100,11 +107,11 @@ class MapMaker(Maker):
 
     def _make(self, work: Work, reads: list[Read]) -> Outcome:
         outcome, recipe = Outcome(), self._recipe
-        cpu, wall = time.thread_time(), time.perf_counter()
         rows = Rows(self._space, work.size if recipe.stacks and not recipe.reads_batches else 0)
         try:
             samples = self._read_all(work, reads, rows, outcome)
             outcome.index, self._at[0] = None, -1
+            self._timing.lap("reading")
             if self._key is not None:
                 seed_globals(~self._key & (2**63 - 1), work.position)
             if not outcome.is_hollow:
@@ -117,7 +124,7 @@ class MapMaker(Maker):
             outcome.error = error
         while self._retries.notes:
             outcome.retried.append(self._retries.notes.pop(0))
-        outcome.cpu, outcome.wall = time.thread_time() - cpu, time.perf_counter() - wall
+        self._timing.lap("collating")
         try:
             return outcome
         finally:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from .timing import Costs
+
 NEXT = "next"  # asks an iterable dataset for a batch
 
 
@@ -78,8 +80,7 @@ class Outcome:
     progress: Progress | None = None
     exhausted: bool = False  # the iterable had no more, so there is no batch
     is_hollow: bool = False  # every sample was bad, so there is no batch
-    cpu: float = 0.0  # seconds that making it took
-    wall: float = 0.0
+    costs: Costs | None = None  # of making it, if that was timed
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Outcome, _fields_of(self)  # the default for slots takes twice as long
