@@ -29,7 +29,7 @@ class PixelSource(Protocol):
     def whole(self) -> Image.Image: ...
 
 
-class Deferred(Image.Image):
+class DeferredImage(Image.Image):
     """Turns into a plain `Image` when anything asks for its pixels.
 
     A subclass would never equal a plain image, and Pillow reaches pixels in too many ways to
@@ -58,7 +58,9 @@ class Deferred(Image.Image):
         if (source := source_of(self)) is None:
             return Image.Image.copy(self)
         info = copy.deepcopy(vars(self).get("info"))
-        return Deferred(source, self.size, vars(self)["_info"] if info is None else lambda: info)
+        return DeferredImage(
+            source, self.size, vars(self)["_info"] if info is None else lambda: info
+        )
 
     def convert(self, *args: Any, **kwargs: Any) -> Image.Image:
         is_copy = args == ("RGB",) and not kwargs
@@ -66,7 +68,7 @@ class Deferred(Image.Image):
 
     def __eq__(self, other: object) -> bool:
         for image in (self, other):
-            if isinstance(image, Deferred):
+            if isinstance(image, DeferredImage):
                 image.load()
         return self == other
 
@@ -88,7 +90,7 @@ def _settle(image: Any, core: Any) -> None:
 
 def source_of(image: Image.Image) -> Any:
     """Return where a deferred image's pixels will come from. For any other image, None."""
-    return vars(image).get("_source") if isinstance(image, Deferred) else None
+    return vars(image).get("_source") if isinstance(image, DeferredImage) else None
 
 
 class Loaded(NamedTuple):

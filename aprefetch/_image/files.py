@@ -12,7 +12,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from .._errors import naming
 from . import native
 from .abilities import decodes_alike
-from .deferred import Deferred, Loaded, Region
+from .deferred import DeferredImage, Loaded, Region
 
 
 class Jpeg(NamedTuple):
@@ -55,11 +55,11 @@ def read(file: Any) -> Image.Image:
         raise TypeError(f"open_image takes a path, a binary file or bytes, not {file!r:.60}")
     size, is_bare = (decodes_alike() and native.jpeg.inspect(data)) or ((0, 0), False)
     if is_bare and size[0] * size[1] <= (Image.MAX_IMAGE_PIXELS or 0):
-        return Deferred(jpeg := Jpeg(data, size, name), size, jpeg.info)
+        return DeferredImage(jpeg := Jpeg(data, size, name), size, jpeg.info)
     with _naming(name):
         image = Image.open(io.BytesIO(data))
         if image.format == "JPEG" and image.size == size:
-            return Deferred(Jpeg(data, image.size, name), image.size, lambda: image.info)
+            return DeferredImage(Jpeg(data, image.size, name), image.size, lambda: image.info)
         return image.convert("RGB")
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from .._sync import process
 from . import native
 from .abilities import abilities, enhance, noise
-from .deferred import CAN_DEFER, Deferred, source_of
+from .deferred import CAN_DEFER, DeferredImage, source_of
 from .sketch import Sketch, finished, is_sketchable, sketch_of
 from .steps import Role, Run, flattened, known, run_at
 from .tables import table_for
@@ -42,7 +42,7 @@ def apply_steps(steps: Any, value: Any) -> Any:
 
 def _is_worth_it(run: Run, image: Image.Image) -> bool:
     """Pillow's own crops and flips are bare copies."""
-    is_deferred = isinstance(image, Deferred)
+    is_deferred = isinstance(image, DeferredImage)
     return bool(run.tail) or any(is_deferred or role is not Role.MOVES for _, role in run.head)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from . import native
-from .deferred import Deferred, Info, Loaded, PixelSource, Raw, source_of
+from .deferred import DeferredImage, Info, Loaded, PixelSource, Raw, source_of
 
 BRIGHTNESS, CONTRAST, SATURATION = range(3)
 _LONGEST, _MOST_COLOURS = 2**16, 16  # the native code's limits
@@ -87,7 +87,7 @@ class Edits(NamedTuple):
         return self.rendered().whole()
 
 
-class Sketch(Deferred):
+class Sketch(DeferredImage):
     """Each method gives a new sketch where it can, and otherwise does as Pillow does."""
 
     _info: Info
@@ -138,7 +138,7 @@ def is_sketchable(value: Any) -> bool:
     kind = type(value)
     return (
         isinstance(value, Image.Image)
-        and (kind is Deferred or kind is Sketch or kind.__module__.startswith("PIL."))
+        and (kind is DeferredImage or kind is Sketch or kind.__module__.startswith("PIL."))
         and value.mode == "RGB"
         and min(value.size) > 0
         and max(value.size) <= _LONGEST

@@ -56,7 +56,7 @@ class _Doubt(Misfit):
 
 
 @dataclass(slots=True)
-class _Layout:
+class _Learnt:
     """What is known of the results for one form of request."""
 
     places: tuple[tuple[int, Place], ...] = ()  # each with its kind of a generator's step
@@ -75,7 +75,7 @@ class Layouts:
     def __init__(self, *, same_shapes: bool) -> None:
         """With `same_shapes`, all requests of one form have them."""
         self._same_shapes = same_shapes
-        self._learnt = OrderedDict[int, _Layout]()
+        self._learnt = OrderedDict[int, _Learnt]()
 
     def knows(self, form: Hashable) -> bool:
         if (layout := self._learnt.get(hash(form))) is None or layout.refusal or layout.echoes:
@@ -116,10 +116,10 @@ class Layouts:
             layout.refusal = _EARLIER if is_new else str(error)
             raise
 
-    def _layout_of(self, key: int, is_first: bool) -> _Layout:
+    def _layout_of(self, key: int, is_first: bool) -> _Learnt:
         layout = self._learnt.pop(key, None)
         if layout is None or (is_first and layout.echoes and not layout.refusal):
-            layout = _Layout()
+            layout = _Learnt()
         self._learnt[key] = layout
         if len(self._learnt) > _MOST_FORMS:
             self._learnt.popitem(last=False)
@@ -129,7 +129,7 @@ class Layouts:
 class _Cutter:
     """Walks one result."""
 
-    def __init__(self, result: Flat, samples: list[Any], layout: _Layout) -> None:
+    def __init__(self, result: Flat, samples: list[Any], layout: _Learnt) -> None:
         self._result, self._samples, self._layout = result, samples, layout
         self._rows, self._found_rows = len(samples), False
         self._asked: set[Any] = set()

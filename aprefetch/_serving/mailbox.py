@@ -25,7 +25,7 @@ from .taking import NEVER, NOW, Taker
 Turn: TypeAlias = Callable[[], bool]  # wakes its putter; False if that can never run again
 
 
-class Entry(NamedTuple):
+class Letter(NamedTuple):
     """An item in a channel."""
 
     number: int
@@ -38,7 +38,7 @@ class Mailbox:
 
     def __init__(self, capacity: int, overflow: str) -> None:
         self.lock = threading.RLock()  # a finalizer may give items back
-        self.items: deque[Entry] = deque()
+        self.items: deque[Letter] = deque()
         self.added = Condition()
         self.closed = False
         self.dropped = 0
@@ -76,10 +76,10 @@ class Mailbox:
         while self._overflow == "drop_oldest" and len(self.items) >= self.capacity:
             self.items.popleft()
             self.dropped += 1
-        self.items.append(Entry(next(self._numbers), perf_counter(), item))
+        self.items.append(Letter(next(self._numbers), perf_counter(), item))
         self.added.notify()
 
-    def give_back(self, entries: Iterable[Entry]) -> None:
+    def give_back(self, entries: Iterable[Letter]) -> None:
         """Put items where they were, which is at the front or near it."""
         if merged := sorted(entries):
             last = merged[-1].number
@@ -103,11 +103,11 @@ class Mailbox:
     def taker(self, due: Callable[[], float]) -> Taker:
         return Taker(self.lock, self.added, due)
 
-    def take(self, size: int, form_of: Callable[[Item], Hashable] | None = None) -> list[Entry]:
+    def take(self, size: int, form_of: Callable[[Item], Hashable] | None = None) -> list[Letter]:
         """Take the oldest items, or those of the oldest one's form."""
         if not self.items and self._error is not None:
             raise deliverable(self._error, "a producer of the channel")
-        taken, others = list[Entry](), list[Entry]()
+        taken, others = list[Letter](), list[Letter]()
         while self.items and len(taken) < size:
             fits = not (form_of and taken) or form_of(self.items[0].item) == form_of(taken[0].item)
             (taken if fits else others).append(self.items.popleft())

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-import numpy as np
 from torch.utils.data import default_collate
 
 from .._batch.forms import any_number, exact_form
@@ -20,7 +19,7 @@ from .._sync.executor import Executor, run_here
 from .._sync.threads import Jobs
 from .._sync.waiting import wait_for_future
 from .item import Item, in_new_containers
-from .mailbox import Entry, Mailbox
+from .mailbox import Letter, Mailbox
 
 T = TypeVar("T")
 
@@ -36,7 +35,7 @@ class Made(NamedTuple):
 class Loan(Receipt):
     """Some items that have left the queue. Only the first of its endings counts."""
 
-    def __init__(self, box: Mailbox, entries: list[Entry]) -> None:
+    def __init__(self, box: Mailbox, entries: list[Letter]) -> None:
         self.entries, self._box = entries, box
 
     def keep(self, count: int) -> None:
