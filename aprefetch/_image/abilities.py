@@ -5,11 +5,11 @@ import io
 import random
 from collections.abc import Iterator
 
-from PIL import Image, ImageEnhance
+from PIL import Image
 
 from . import native
 from .deferred import CAN_DEFER
-from .sketch import BRIGHTNESS, CONTRAST, SATURATION, Abilities, PassOrder, finished, sketch_of
+from .sketch import ENHANCERS, Abilities, PassOrder, enhance, finished, sketch_of
 
 # Pillow rounds between its two passes, and their order differs by release.
 _ORDERS: tuple[PassOrder, ...] = (
@@ -17,11 +17,6 @@ _ORDERS: tuple[PassOrder, ...] = (
     lambda w, h, to_w, to_h: h > 100 * w and to_h < h,  # 12.2 and 12.3
     lambda w, h, to_w, to_h: False,
 )
-_ENHANCERS = {
-    BRIGHTNESS: ImageEnhance.Brightness,
-    CONTRAST: ImageEnhance.Contrast,
-    SATURATION: ImageEnhance.Color,
-}
 # With these, a fused multiply-add in Pillow's build shows.
 _FACTORS = (0.0, 0.1, 0.3, 0.6, 0.7, 0.9, 1.0, 1.1, 1.3, 1.4, 1 / 3, 5 / 3, 2.7)
 
@@ -29,10 +24,6 @@ _FACTORS = (0.0, 0.1, 0.3, 0.6, 0.7, 0.9, 1.0, 1.1, 1.3, 1.4, 1 / 3, 5 / 3, 2.7)
 def noise(width: int, height: int) -> Image.Image:
     data = random.Random(width << 16 | height).randbytes(width * height * 3)
     return Image.frombytes("RGB", (width, height), data)
-
-
-def enhance(image: Image.Image, kind: int, factor: float) -> Image.Image:
-    return _ENHANCERS[kind](image).enhance(factor)
 
 
 @functools.cache
@@ -92,6 +83,6 @@ def _colours_alike(can: Abilities) -> bool:
     return all(
         finished(sketch_of(image, can).enhanced(kind, factor)).tobytes()
         == enhance(image, kind, factor).tobytes()
-        for kind in _ENHANCERS
+        for kind in range(len(ENHANCERS))
         for factor in _FACTORS
     )

@@ -12,9 +12,9 @@ from PIL import Image
 
 from .._sync import process
 from . import native
-from .abilities import abilities, enhance, noise
+from .abilities import abilities, noise
 from .deferred import CAN_DEFER, DeferredImage, source_of
-from .sketch import Sketch, finished, is_sketchable, sketch_of
+from .sketch import Sketch, enhance, finished, is_sketchable, sketch_of
 from .steps import Role, Run, flattened, known, run_at
 from .tables import table_for
 
@@ -90,10 +90,16 @@ def obstacle(run: Run) -> str | None:
         return native.NO_PIXELS
     if not CAN_DEFER:
         return "fusing needs Pillow 11 or later"
+    # Under such a mode, a result's memory and the generator that is drawn from may be anywhere.
+    if torch.overrides.has_torch_function((None,)):
+        return "a default device, or another torch function mode, is set"
     if (key := tuple(map(type, run.steps()))) not in _verdicts:
         with _proving[0]:
-            if key not in _verdicts:
-                _verdicts[key] = _agrees(run)
+            if key not in _verdicts and _verdicts.setdefault(key, _agrees(run)):
+                # An image that is still to be read joins at a later step. A trial at that time
+                # would reseed the generators under other threads.
+                for start in range(1, len(key)):
+                    _verdicts.setdefault(key[start:], True)
     return None if _verdicts[key] else "a trial did not give this Pillow's or torchvision's results"
 
 
@@ -115,7 +121,7 @@ def _agrees(run: Run) -> bool:
             except Exception as error:
                 return type(error), states
 
-    shapes = ((side + 13, side + 2), (side + 3, side * 3 // 2 + 9), (23, 17), (9, 31))
+    shapes = ((side + 13, side + 2), (side + 3, side * 3 // 2 + 9), (23, 17), (13, 19))
     with warnings.catch_warnings(action="ignore"):
         return all(
             outcome(plainly, image := noise(*shape), seed) == outcome(run_fused, image, seed)

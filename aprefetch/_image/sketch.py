@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageEnhance
 
 from . import native
 from .deferred import DeferredImage, Info, Loaded, PixelSource, Raw, source_of
 
-BRIGHTNESS, CONTRAST, SATURATION = range(3)
+# In ColorJitter's order, which is the native code's too.
+ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
 _LONGEST, _MOST_COLOURS = 2**16, 16  # the native code's limits
 _MIRROR, _UPEND = Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM
 
@@ -130,7 +131,18 @@ class Sketch(DeferredImage):
         edits = source_of(self)
         if not (edits.can.colours and abs(factor) <= 1e6 and len(edits.colours) < _MOST_COLOURS):
             return None
-        return Sketch(edits._replace(colours=(*edits.colours, (kind, factor))), self._info)
+        before = self._info
+
+        def info() -> dict[Any, Any]:
+            """Pillow drops or changes it, by the kind."""
+            (dot := Image.new("RGB", (1, 1))).info = before()
+            return enhance(dot, kind, factor).info
+
+        return Sketch(edits._replace(colours=(*edits.colours, (kind, factor))), info)
+
+
+def enhance(image: Image.Image, kind: int, factor: float) -> Image.Image:
+    return ENHANCERS[kind](image).enhance(factor)
 
 
 def is_sketchable(value: Any) -> bool:

@@ -41,7 +41,7 @@ _tables: dict[Any, Table | None] = {}
 
 def table_for(tail: list[Any]) -> Table | None:
     """Look at the steps anew each time, since their attributes may have been changed."""
-    key: list[Any] = [torch.get_default_dtype(), torch.empty(0).is_cpu]
+    key: list[Any] = [torch.get_default_dtype()]
     for step in tail:
         if (settings := _settings_of(step)) is None:
             break
@@ -49,7 +49,7 @@ def table_for(tail: list[Any]) -> Table | None:
     if (table := _tables.get(frozen := tuple(key), ...)) is ...:
         if len(_tables) >= _MOST_KEPT:
             _tables.clear()
-        table = _tables[frozen] = _build(tail[: len(key) - 2])
+        table = _tables[frozen] = _build(tail[: len(key) - 1])
     return table
 
 

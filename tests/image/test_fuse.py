@@ -1,6 +1,7 @@
 """`fuse` gives the original's bytes, strides, errors and draws."""
 
 import copy
+import io
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,8 @@ def test_any_recipe_on_any_image(seed, monkeypatch):
         assert "a trial did not" not in repr(fused)
         for number in range(4):
             image = picture(rng, rng.choice(["RGB"] * 12 + ["L", "RGBA", "P", "CMYK"]))
+            if image.mode == "RGB":
+                image.info.update(dpi=(72, 72), transparency=(200, 9, 9))
             before = image.tobytes()
             assert_same(fused, plain, image, number)
             assert image.tobytes() == before
@@ -115,6 +118,29 @@ def test_a_run_that_differs_in_its_trial_is_not_fused(monkeypatch):
     assert torch.get_rng_state().equal(state[0]) and random.getstate() == state[1]
     assert "a trial did not" in repr(fused)
     assert_same(fused, plain)
+
+
+@pytest.mark.parametrize("kind", ["brightness", "contrast", "saturation", "hue"])
+def test_a_change_of_colour_leaves_pillows_metadata(kind):
+    (image := IMAGE.copy()).info.update(dpi=(72, 72), transparency=(200, 9, 9))
+    plain = T.Compose([T.Resize(20), T.ColorJitter(**{kind: 0.4}), T.CenterCrop(9)])
+    assert_same(fuse(plain), plain, image)
+
+
+def test_a_default_device_gets_the_original_steps():
+    fused = fuse(plain := T.Compose([T.Resize(20), T.ToTensor()]))
+    with torch.device("meta"):
+        assert "a default device" in repr(fused)
+        ours = fused(IMAGE)
+    assert ours.equal(plain(IMAGE))
+
+
+def test_an_unread_image_needs_no_second_trial(monkeypatch):
+    monkeypatch.setattr(runs, "_verdicts", {})
+    fused = fuse(plain := training())
+    monkeypatch.delattr(runs, "_agrees")
+    ours = outcome(lambda: fused(Image.open(io.BytesIO(saved(IMAGE)))))
+    assert ours == outcome(lambda: plain(Image.open(io.BytesIO(saved(IMAGE)))))
 
 
 def test_threads_share_one_transform():
