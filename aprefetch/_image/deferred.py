@@ -3,7 +3,6 @@
 All that we use of Pillow's private API is here.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, SupportsIndex
 
@@ -29,7 +28,20 @@ class PixelSource(Protocol):
     def whole(self) -> Image.Image: ...
 
 
-class DeferredImage(Image.Image):
+class _PassesForImage(type):
+    """torchvision looks a `fill` up by exact type, and has to find the one for a plain image."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is Image.Image
+
+    def __ne__(cls, other: object) -> bool:
+        return not cls == other
+
+    def __hash__(cls) -> int:
+        return hash(Image.Image)
+
+
+class DeferredImage(Image.Image, metaclass=_PassesForImage):
     """Turns into a plain `Image` when anything asks for its pixels.
 
     A subclass would never equal a plain image, and Pillow reaches pixels in too many ways to
@@ -41,7 +53,7 @@ class DeferredImage(Image.Image):
 
     def __getattr__(self, name: str) -> Any:
         if name == "info" and (info := vars(self).get("_info")) is not None:
-            vars(self).setdefault("info", copy.deepcopy(info()))
+            vars(self).setdefault("info", dict(info()))
         return object.__getattribute__(self, name)
 
     @property
@@ -55,12 +67,11 @@ class DeferredImage(Image.Image):
         _settle(self, core)
 
     def copy(self) -> Image.Image:
-        if (source := source_of(self)) is None:
+        state = vars(self).copy()  # at once, since another thread may be settling it
+        if "_im" in state:
             return Image.Image.copy(self)
-        info = copy.deepcopy(vars(self).get("info"))
-        return DeferredImage(
-            source, self.size, vars(self)["_info"] if info is None else lambda: info
-        )
+        info = dict(state["info"]).copy if "info" in state else state["_info"]
+        return DeferredImage(state["_source"], self.size, info)
 
     def convert(self, *args: Any, **kwargs: Any) -> Image.Image:
         is_copy = args == ("RGB",) and not kwargs

@@ -1,10 +1,7 @@
 """Apply steps to a value: each proved run in one native pass, and the rest as they are."""
 
-import contextlib
-import random
 import threading
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,8 +11,9 @@ from .._sync import process
 from . import native
 from .abilities import abilities, noise
 from .deferred import CAN_DEFER, DeferredImage, source_of
+from .draws import OwnDraws
 from .sketch import Sketch, enhance, finished, is_sketchable, sketch_of
-from .steps import Role, Run, flattened, known, run_at
+from .steps import Role, Run, flattened, run_at
 from .tables import table_for
 
 _HUE = 3
@@ -49,8 +47,9 @@ def _is_worth_it(run: Run, image: Image.Image) -> bool:
 def run_fused(run: Run, image: Any) -> Any:
     can = abilities()
     for step, role in run.head:
-        if not is_sketchable(image):
-            image = step(image)
+        # A dict of fills goes by the image's type, which may be that of a kind of file.
+        if not is_sketchable(image) or isinstance(vars(step).get("fill"), dict):
+            image = step(finished(image))
         elif role is Role.COLOURS:
             image = _jittered(step, image)
         elif (result := step(sketch := sketch_of(image, can))) is not sketch:
@@ -96,8 +95,7 @@ def obstacle(run: Run) -> str | None:
     if (key := tuple(map(type, run.steps()))) not in _verdicts:
         with _proving[0]:
             if key not in _verdicts and _verdicts.setdefault(key, _agrees(run)):
-                # An image that is still to be read joins at a later step. A trial at that time
-                # would reseed the generators under other threads.
+                # An image that is still to be read joins at a later step.
                 for start in range(1, len(key)):
                     _verdicts.setdefault(key[start:], True)
     return None if _verdicts[key] else "a trial did not give this Pillow's or torchvision's results"
@@ -105,7 +103,6 @@ def obstacle(run: Run) -> str | None:
 
 def _agrees(run: Run) -> bool:
     steps = run.steps()
-    draws = any(found and found.draws for found in map(known, steps))
     side = min(max(map(_side_of, steps)), _LARGEST_PROOF)
 
     def plainly(_: Run, value: Any) -> Any:
@@ -114,12 +111,12 @@ def _agrees(run: Run) -> bool:
         return value
 
     def outcome(way: Any, image: Image.Image, seed: int) -> Any:
-        seeded: Any = _seeded(seed) if draws else contextlib.nullcontext()
-        with seeded as states:
+        with (draws := OwnDraws(seed)).in_use():
             try:
-                return _described(way(run, image)), states
+                seen = _described(way(run, image))
             except Exception as error:
-                return type(error), states
+                seen = type(error)
+        return seen, draws.states()
 
     shapes = ((side + 13, side + 2), (side + 3, side * 3 // 2 + 9), (23, 17), (13, 19))
     with warnings.catch_warnings(action="ignore"):
@@ -127,21 +124,6 @@ def _agrees(run: Run) -> bool:
             outcome(plainly, image := noise(*shape), seed) == outcome(run_fused, image, seed)
             for seed, shape in enumerate(shapes)
         )
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[list[Any]]:
-    """Yield a list, which gets the generators' states before they are put back."""
-    generator, after = torch.default_generator, list[Any]()
-    before = generator.get_state(), random.getstate()
-    try:
-        generator.manual_seed(seed)
-        random.seed(seed)
-        yield after
-    finally:
-        after += generator.get_state().numpy().tobytes(), random.getstate()
-        generator.set_state(before[0])
-        random.setstate(before[1])
 
 
 def _side_of(step: Any) -> int:

@@ -8,48 +8,36 @@ from .._torch_private.modules import has_hooks
 
 Role = Enum("Role", "COMPOSE MOVES RESIZES COLOURS CONVERTS MAPS")
 
-
-class Known(NamedTuple):
-    """What a type of step does."""
-
-    role: Role
-    draws: bool = False
-
-
 _OF_TORCHVISION = {
-    "Compose": Known(Role.COMPOSE),
-    "Resize": Known(Role.RESIZES),
-    "CenterCrop": Known(Role.MOVES),
-    "RandomCrop": Known(Role.MOVES, draws=True),
-    "RandomResizedCrop": Known(Role.RESIZES, draws=True),
-    "RandomHorizontalFlip": Known(Role.MOVES, draws=True),
-    "RandomVerticalFlip": Known(Role.MOVES, draws=True),
-    "ColorJitter": Known(Role.COLOURS, draws=True),
-    "ToTensor": Known(Role.CONVERTS),
-    "PILToTensor": Known(Role.CONVERTS),
-    "ToImage": Known(Role.CONVERTS),
-    "ConvertImageDtype": Known(Role.MAPS),
-    "ToDtype": Known(Role.MAPS),
-    "Normalize": Known(Role.MAPS),
+    "Compose": Role.COMPOSE,
+    "Resize": Role.RESIZES,
+    "CenterCrop": Role.MOVES,
+    "RandomCrop": Role.MOVES,
+    "RandomResizedCrop": Role.RESIZES,
+    "RandomHorizontalFlip": Role.MOVES,
+    "RandomVerticalFlip": Role.MOVES,
+    "ColorJitter": Role.COLOURS,
+    "ToTensor": Role.CONVERTS,
+    "PILToTensor": Role.CONVERTS,
+    "ToImage": Role.CONVERTS,
+    "ConvertImageDtype": Role.MAPS,
+    "ToDtype": Role.MAPS,
+    "Normalize": Role.MAPS,
 }
 _OF_TIMM = {
-    "RandomResizedCropAndInterpolation": Known(Role.RESIZES, draws=True),
-    "ToTensor": Known(Role.CONVERTS),
-    "MaybeToTensor": Known(Role.CONVERTS),
-    "MaybePILToTensor": Known(Role.CONVERTS),
+    "RandomResizedCropAndInterpolation": Role.RESIZES,
+    "ToTensor": Role.CONVERTS,
+    "MaybeToTensor": Role.CONVERTS,
+    "MaybePILToTensor": Role.CONVERTS,
 }
 _METHODS = frozenset({"forward", "transform", "get_params", "make_params"})
-_by_type: dict[type, Known] = {}
-
-
-def known(step: Any) -> Known | None:
-    """Return None for a step that has to run as it is."""
-    found = _by_type.get(kind := type(step)) or _look_up(kind)
-    return None if found is None or is_altered(step) else found
+_by_type: dict[type, Role] = {}
 
 
 def role_of(step: Any) -> Role | None:
-    return found.role if (found := known(step)) else None
+    """Return None for a step that has to run as it is."""
+    found = _by_type.get(kind := type(step)) or _look_up(kind)
+    return None if found is None or is_altered(step) else found
 
 
 def is_altered(step: Any) -> bool:
@@ -68,7 +56,7 @@ def name_of(step: Any) -> str:
     return str(getattr(step, "__name__", type(step).__name__))
 
 
-def _look_up(kind: type) -> Known | None:
+def _look_up(kind: type) -> Role | None:
     """Go by names, so that neither library has to be imported."""
     module = kind.__module__
     if module.startswith("torchvision.transforms."):
@@ -89,7 +77,7 @@ def flattened(steps: Sequence[Any]) -> list[Any]:
 
 
 class Run(NamedTuple):
-    """Known steps on a PIL image, and then perhaps a conversion and maps of each value."""
+    """Role steps on a PIL image, and then perhaps a conversion and maps of each value."""
 
     head: list[tuple[Any, Role]]
     tail: list[Any]

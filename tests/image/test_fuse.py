@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -37,7 +38,9 @@ def test_any_recipe_on_any_image(seed, monkeypatch):
     monkeypatch.setattr(native, "vectorised", bool(seed % 2))
     rng = random.Random(seed)
     for _ in range(25):
-        fused = fuse(plain := recipe(rng))
+        plain, state = recipe(rng), (torch.get_rng_state(), random.getstate())
+        fused = fuse(plain)
+        assert torch.get_rng_state().equal(state[0]) and random.getstate() == state[1]
         assert "a trial did not" not in repr(fused)
         for number in range(4):
             image = picture(rng, rng.choice(["RGB"] * 12 + ["L", "RGBA", "P", "CMYK"]))
@@ -141,6 +144,44 @@ def test_an_unread_image_needs_no_second_trial(monkeypatch):
     monkeypatch.delattr(runs, "_agrees")
     ours = outcome(lambda: fused(Image.open(io.BytesIO(saved(IMAGE)))))
     assert ours == outcome(lambda: plain(Image.open(io.BytesIO(saved(IMAGE)))))
+
+
+def test_a_trial_and_another_thread_leave_each_others_draws_alone(monkeypatch):
+    plain, seen = create_transform(32, is_training=True), []
+    run_fused = runs.run_fused
+
+    def draw():
+        seen.append(plain(IMAGE))
+
+    def interrupted(run, image):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(draw).result()
+        return run_fused(run, image)
+
+    monkeypatch.setattr(runs, "_verdicts", {})
+    monkeypatch.setattr(runs, "run_fused", interrupted)
+    torch.manual_seed(9), random.seed(9)
+    assert "not fused" not in repr(fuse(plain))
+    torch.manual_seed(9), random.seed(9)
+    assert seen and all(each.equal(plain(IMAGE)) for each in seen)
+
+
+@pytest.mark.parametrize("first", [v2.Resize(50), v2.RandomVerticalFlip(0)])
+def test_a_fill_is_found_by_the_images_type(first):
+    def padding(**options):
+        return v2.Compose([first, v2.RandomCrop(9, 99, **options), v2.ToImage()])
+
+    fuse(padding())
+    plain = padding(fill={Image.Image: (124, 116, 104), "others": 7})
+    (loaded := Image.open(io.BytesIO(saved(IMAGE)))).load()
+    for image in (IMAGE, loaded, open_image(saved(IMAGE))):
+        assert_same(fuse(plain), plain, image)
+
+
+def test_metadata_is_shared_as_pillow_shares_it():
+    (image := open_image(saved(IMAGE))).info["lock"] = lock = threading.Lock()
+    assert image.copy().info["lock"] is lock
+    assert fuse(T.Compose([T.Resize(9)]))(image).info["lock"] is lock
 
 
 def test_threads_share_one_transform():

@@ -10,6 +10,7 @@ import psutil
 import pytest
 from PIL import Image, ImageDraw, ImageFile, ImageOps
 from torchvision import transforms as T
+from torchvision.transforms import v2
 
 from aprefetch import fuse, open_image
 from aprefetch._image import native
@@ -55,6 +56,7 @@ def drawn_on(image):
         lambda image: (image.frombytes(bytes(90 * 70 * 3)), image)[-1],
         lambda image: Image.blend(pillows(JPEG).rotate(9), image, 0.5).convert("L"),
         lambda image: pillows(saved(image)),
+        v2.Pad(3, fill={Image.Image: (9, 9, 9), "others": 0}),
     ],
 )
 def test_it_is_a_pil_image_for_any_use(use):
