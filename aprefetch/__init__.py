@@ -1,6 +1,10 @@
 """An asyncio prefetch runtime for PyTorch: `async for batch in aprefetch.stream(loader)`."""
 
 from ._batch.normalize import Normalize
+from ._data.buckets import BucketSampler
+from ._data.chunks import chunk_tokens
+from ._data.mix import mix
+from ._data.shards import Shards
 from ._device.to_host import synchronize, to_host
 from ._errors import Overloaded, Stalled
 from ._image.fuse import fuse
@@ -23,19 +27,23 @@ __version__ = "0.3.0"
 
 __all__ = [
     "Batcher",
+    "BucketSampler",
     "Channel",
     "DataLoader",
     "DataPrefetcher",
     "FanOut",
     "Normalize",
     "Overloaded",
+    "Shards",
     "Stalled",
     "Stats",
     "Stream",
     "Tuning",
     "adopt",
+    "chunk_tokens",
     "fan_out",
     "fuse",
+    "mix",
     "open_image",
     "packed",
     "run",

@@ -41,6 +41,19 @@ API = {
     "run": "(coroutine)",
     "fuse": "(transform)",
     "open_image": "(file)",
+    "Shards": {
+        "__init__": "(self, shards, read, *, shuffle=0, seed=0)",
+        "set_epoch": "(self, epoch)",
+        "state_dict": "(self)",
+        "load_state_dict": "(self, state)",
+    },
+    "chunk_tokens": "(documents, length)",
+    "mix": "(datasets, weights, *, seed=0)",
+    "BucketSampler": {
+        "__init__": "(self, lengths, budget, *, shuffle=True, seed=0)",
+        "set_epoch": "(self, epoch)",
+    }
+    | dict.fromkeys(["rank", "num_replicas", "sampler"]),
     "Stream": PASSES | {"device": None, "stats": "(self)", "steps": "(self, stop=None)"},
     "FanOut": PASSES | {"lockstep": "(self)"},
     "Stats": dict.fromkeys(STATS.split()),

@@ -152,7 +152,9 @@ def tiny_language_model(tmp_path):
 
     characters = tokenizers.ByteLevelBPETokenizer()
     characters.train_from_iterator([], show_progress=False)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters._tokenizer)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=characters._tokenizer, eos_token="!"
+    )
     sizes = {"vocab_size": 256, "n_embd": 16, "n_layer": 1, "n_head": 1}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, initializer_range=1.0)
     torch.manual_seed(0)
@@ -171,6 +173,32 @@ def test_finetuning_survives_a_kill(tmp_path, tiny_language_model):
     with pytest.raises(AssertionError, match="step 7"):
         finetune("killed", "--crash-at", 7)
     assert finetune("killed").startswith("resuming at step 5\nstep 5")
+    whole, killed = (tmp_path / name / "model/model.safetensors" for name in ("whole", "killed"))
+    assert killed.read_bytes() == whole.read_bytes()
+
+
+@pytest.mark.timeout(600)
+def test_pretraining_resumes_with_other_workers_after_a_kill(tmp_path, tiny_language_model):
+    def pretrain(folder, *arguments):
+        sizes = [
+            "--block",
+            32,
+            "--batch-size",
+            2,
+            "--save-every",
+            5,
+            "--model",
+            tiny_language_model,
+        ]
+        return torchrun("pretrain", 2, tmp_path, "--folder", tmp_path / folder, *sizes, *arguments)
+
+    for shard in range(5):
+        lines = [json.dumps({"text": f"{shard} and {n}, é"}) for n in range(20 + 9 * shard)]
+        (tmp_path / f"{shard}.jsonl").write_text("\r\n".join(lines) + "\r\n\r\n", "utf-8-sig")
+    assert "step 9:" in pretrain("whole")
+    with pytest.raises(AssertionError, match="SIGKILL"):
+        pretrain("killed", "--crash-at", 7)
+    assert "resumes after step 5" in pretrain("killed", "--workers", 1)
     whole, killed = (tmp_path / name / "model/model.safetensors" for name in ("whole", "killed"))
     assert killed.read_bytes() == whole.read_bytes()
 

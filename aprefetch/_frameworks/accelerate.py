@@ -20,6 +20,11 @@ def is_rebuilding() -> bool:
     return any(module_of(frame) == "accelerate.data_loader" for frame in callers(1))
 
 
+def is_splitting() -> bool:
+    """Tell whether a prepared loader is calling, or has forked this worker."""
+    return any(module_of(frame) == "accelerate.data_loader" for frame in callers(40))
+
+
 def without_skipping(sampler: Any) -> tuple[Any, int]:
     """Undo `skip_first_batches`, so that a seed gives the whole epoch's order."""
     skipped = 0

@@ -12,12 +12,12 @@ from .._pipeline.nested import StreamReader
 from .._sources.loader import judge_loader
 from .._sources.reader import Reader
 from .._sources.source import Reading, Source
+from .._sources.traits import has_state
 from .advice import SampleTime, Setup, best_change
 from .core import Core, Reception
 from .epochs.position import Position
 from .epochs.state import encode
 from .iterator import LoaderIterator
-from .making.resumable import has_state
 from .settings import length_of
 
 Begin = Callable[[Any, Reception], LoaderIterator]

@@ -15,16 +15,18 @@ from torch.utils import data
 from .._device.resolve import resolve_device
 from .._frameworks import lightning
 from .._observe.meter import Meter, ProducerTimes
-from .._sources.traits import has_stock_order, parts_of
+from .._sources.traits import has_state, has_stock_order, parts_of
 from .._sources.turns import read_ahead_by
+from .._sync.ballot import Ballot
+from .._sync.ranks import place
 from .._torch_private.loaders import pytorchs_iterator
 from .epochs.history import History
 from .epochs.ledger import Delivery
 from .epochs.sampling import sampler_attributes
-from .making.resumable import has_state
 from .opening import Purpose
 from .passes import LoaderPass, Report
 from .routes import Direct, Piped
+from .scheduling.equal_steps import EqualSteps
 from .settings import EpochNote, Extras, Settings
 from .workers.crew import Crew
 
@@ -57,6 +59,7 @@ class Core:
         self._passes: WeakSet[LoaderPass] = WeakSet()
         self._routes: WeakSet[Direct | Piped] = WeakSet()
         self._held_back: Any = list
+        self._ballot = Ballot()
         self._crew: Any = lambda: None  # a weak reference to the persistent workers
 
     def settings(self, loader: Any) -> Settings:
@@ -92,11 +95,12 @@ class Core:
         depth = DEPTH if is_piped and _may_read_ahead(settings) else 0
         is_pipe = isinstance(loader.dataset, data.IterDataPipe)
         is_concurrent = settings.num_workers or settings.recipe.concurrency
+        needs_states = settings.recipe.iterable and extras.retries
         how = Purpose(
             to_gpu=to_gpu,
             delivery=by.delivery,
             pin=not is_pipe and _pins(settings) and not to_gpu,
-            on_demand=not (depth or by.awaits or by.reads_ahead or is_concurrent),
+            on_demand=not (depth or by.awaits or by.reads_ahead or is_concurrent or needs_states),
             ahead=depth,
             by_pytorch=partial(_by_pytorch, _as_stock(loader), crew) if is_pipe else None,
         )
@@ -104,6 +108,8 @@ class Core:
         route = (
             Piped(running, device, depth, blocking=not by.awaits) if is_piped else Direct(running)
         )
+        if extras.equal_steps and place()[1] > 1:
+            running.steps = EqualSteps(self._ballot)
         self._passes.add(running)
         self._routes.add(route)
         self.report, self.meter, self._held_back = running.report, route.meter, route.held_back()
@@ -176,6 +182,12 @@ def _check(settings: Settings) -> None:
     if settings.num_workers and settings.prefetch_factor <= 0:
         raise AssertionError(
             "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
+        )
+    is_async_here = settings.recipe.is_async and not settings.num_workers
+    if settings.seed is not None and settings.recipe.iterable and is_async_here:
+        raise ValueError(
+            "seed cannot apply to an async iterable with no workers, which shares the global "
+            "generators with the step; use num_workers=1"
         )
     if settings.seed is not None and settings.recipe.concurrency:
         warnings.warn(

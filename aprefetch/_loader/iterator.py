@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn, Self
 
 from .._sources.reader import END
@@ -13,6 +14,7 @@ from .._torch_private.dynamo import untraced
 from .core import Core, Reception, plain_reception
 from .passes import LoaderPass
 from .routes import Direct, Piped
+from .scheduling.equal_steps import EqualSteps
 from .workers.crew import Crew
 
 
@@ -47,13 +49,20 @@ class LoaderIterator:
     def __next__(self) -> Any:
         running, route = self._running, self._route
         assert running is not None
+        steps = None if running.has_finished() else running.steps
         try:
-            batch = END if running.has_finished() else route.next()
+            if not (steps and steps.held):
+                batch = END if running.has_finished() else route.next()
         except Exception:
             running.count()
             raise
         finally:
             del self
+        if steps is not None:
+            steps.held = steps.held or [batch]
+            if not steps.is_settled():
+                steps.settle(route.in_hand())
+            batch = _released(steps, running, route)
         if batch is END:
             running.finish()
             route.leave()
@@ -65,13 +74,21 @@ class LoaderIterator:
         running, route = self._running, self._route
         if not isinstance(route, Piped) or running is None:
             raise TypeError("this iterator is for a plain `for`; use `async for` on the loader")
+        steps = None if running.has_finished() else running.steps
         try:
-            batch = END if running.has_finished() else await route.next_async()
+            if not (steps and steps.held):
+                batch = END if running.has_finished() else await route.next_async()
         except Exception:
             running.count()
             raise
         finally:
             del self
+        if steps is not None:
+            steps.held = steps.held or [batch]
+            if not steps.is_settled():
+                await _off_the_loop(partial(steps.settle, route.in_hand()))
+            if (batch := _released(steps, running, route)) is END:
+                route.leave()
         if batch is END:
             await _off_the_loop(running.finish)
             raise StopAsyncIteration
@@ -123,5 +140,15 @@ class LoaderIterator:
             Jobs().spawn("clean-up", running.close)
 
 
+def _released(steps: EqualSteps, running: LoaderPass, route: Direct | Piped) -> Any:
+    if (batch := steps.release(route.in_hand)) is not END:
+        if running.is_at_its_length():  # some loops then ask for no more, and keep the iterator
+            steps.leave()
+    elif steps.held.pop() is not END:
+        route.drop_the_rest()
+    return batch
+
+
 async def _off_the_loop(call: Callable[[], object]) -> None:
-    await wait_for_future(Executor(Jobs()).submit("clean-up", call))
+    await wait_for_future(future := Executor(Jobs()).submit("clean-up", call))
+    future.result()

@@ -31,7 +31,7 @@ from .settings import Extras
 
 T_co = TypeVar("T_co", covariant=True)
 
-_DECISIVE = ("transform", "seed", "max_bad_samples")  # without these, the batches are others
+_DECISIVE = ("transform", "seed", "max_bad_samples", "equal_steps")  # they decide the batches
 
 
 @untraced
@@ -47,12 +47,13 @@ class DataLoader(data.DataLoader[T_co]):
         concurrency: Samples being read at once in each worker, or here if there are none. An
             `async def __getitem__` has 64 by default.
         seed: Makes the shuffle and each sample's random draws independent of the workers.
-        retries: Times that a failing sample is read again, or a dead worker replaced.
+        retries: Times that a failing sample is read again, or a dead or hung worker replaced.
         max_bad_samples: Samples per pass that may fail for good, and be replaced by a neighbour.
         force_overlap: Run the dataset and transform in this process beside the step, even if they
             draw from a global generator or call a collective.
         overlap_epochs: The dataset and sampler do not change between epochs, so persistent workers
             may start on the next one early. It needs `seed`.
+        equal_steps: End every rank's pass with the shortest rank's.
     """
 
     _aprefetch: Core  # the only attribute that we add, so that a subclass's stay its own
@@ -87,6 +88,7 @@ class DataLoader(data.DataLoader[T_co]):
         max_bad_samples: int = 0,
         force_overlap: bool = False,
         overlap_epochs: bool = False,
+        equal_steps: bool = False,
     ) -> None:
         super().__init__(
             _AsIterable() if is_async_iterable_dataset(dataset) else dataset,
@@ -111,7 +113,7 @@ class DataLoader(data.DataLoader[T_co]):
             vars(self)["dataset"] = dataset
         extras = Extras(
             *(device, transform, keep_on_host, concurrency, seed, retries, max_bad_samples),
-            *(force_overlap, overlap_epochs),
+            *(force_overlap, overlap_epochs, equal_steps),
         )
         if (original := lightning.original_of(self)) is not None:  # which knows only some options
             extras = original._aprefetch.extras
@@ -166,6 +168,9 @@ class DataLoader(data.DataLoader[T_co]):
                 with contextlib.suppress(ValueError, TypeError):  # it allows other data here
                     self.load_state_dict(state)
                     self._aprefetch.history.finish_epoch()
+        is_ours = type(self)._get_iterator is DataLoader._get_iterator
+        if self._aprefetch.extras.equal_steps and is_ours:
+            return self._begin(plain_reception())  # so that the other ranks learn of a `break`
         return super().__iter__()
 
     def _get_iterator(self) -> Any:

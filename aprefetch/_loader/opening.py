@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from .._sources.traits import has_stock_order
+from .._sources.traits import has_state, has_stock_order
 from .._sync.overlap import Trust
+from .._sync.ranks import place
 from .epochs import order as orders
 from .epochs import rngs
 from .epochs.history import History
@@ -18,7 +19,6 @@ from .epochs.plan import Plan
 from .epochs.position import Position
 from .epochs.sampling import Sampling
 from .making.iterables import NotRepeated
-from .making.resumable import has_state
 from .making.work import Progress, Start
 from .scheduling.pooled import PooledIterable, PooledMap
 from .scheduling.supply import Delegated, LocalIterable, LocalMap, Supply
@@ -61,6 +61,7 @@ class Opening:
             self._start_epoch(plan)
         self.ledger.note_own_epoch(settings.sampler_epoch())
         self.ledger.progress_now = self.supply.progress_now
+        self.ledger.ends_with_others = settings.extras.equal_steps and place()[1] > 1
         history.begin(self.ledger, crew.base_seed if settings.persistent and crew.pool else None)
         if self.window is not None and settings.num_workers:
             self.window.fill(0)
@@ -92,7 +93,8 @@ class Opening:
         """Give an empty pass, and leave what was loaded ready for the next."""
         if ends := self._ends_in(before):
             self._start_workers(before.base_seed or 0)
-            self._supply(tuple(each._replace(is_past=False, ended=True) for each in ends), told)
+            ends = tuple(each._replace(is_past=False, ended=True) for each in ends)
+            self._supply(before._replace(workers=ends, turn=0), ends, told)
         self.ledger = Ledger(before, before.batch, self._how.delivery, Tally())
         self.supply.close()
         self.supply = Supply()
@@ -184,14 +186,14 @@ class Opening:
         settings, how = self._settings, self._how
         if order is None:
             self.ledger = Ledger(origin, None, how.delivery, Tally())
-            return self._supply(starts, told, origin.turn)
+            return self._supply(origin, starts, told)
         length = order.length() if origin.dealt else origin.layout["number of batches"]
         self.ledger = Ledger(origin, length, how.delivery, order.tally)
         order.leave_out(origin.ahead, self.ledger.passed)
         order.keep_state(on_demand=how.on_demand)
         if not has_stock_order(settings.index_sampler) and settings.sampler_epoch() is not None:
             order.watch = _own_epoch_noted(settings, self.ledger)
-        self._supply(starts, told)
+        self._supply(origin, starts, told)
         is_early = settings.extras.overlap_epochs and settings.persistent and not starts
         following = orders.following(settings, origin.seed_key()) if is_early else None
 
@@ -203,7 +205,7 @@ class Opening:
         self.window = Window(order, self.supply, size_for, following)
         return None
 
-    def _supply(self, starts: tuple[Any, ...], told: dict[str, int], turn: int = 0) -> None:
+    def _supply(self, origin: Position, starts: tuple[Any, ...], told: dict[str, int]) -> None:
         settings, how = self._settings, self._how
         if settings.num_workers:
             pooled = PooledIterable if settings.recipe.iterable else PooledMap
@@ -211,7 +213,10 @@ class Opening:
         else:
             local = LocalIterable if settings.recipe.iterable else LocalMap
             self.supply = local(settings, self.trust, self._history.first)
-        self.supply.begin([Start(each, told, None, how.on_demand) for each in starts], turn)
+        is_seeded = settings.seed is not None and settings.recipe.iterable
+        seeds = [(origin.base_seed or 0) + n if is_seeded else None for n in range(len(starts))]
+        pairs = zip(starts, seeds, strict=True)
+        self.supply.begin([Start(at, told, seed, how.on_demand) for at, seed in pairs], origin)
 
     def _delegate(self, origin: Position, progress: Progress) -> None:
         assert self._how.by_pytorch is not None

@@ -26,6 +26,7 @@ from .epochs.ledger import Ledger
 from .making.timing import Costs
 from .making.work import Outcome, RemoteError, Task
 from .opening import Opening, Purpose
+from .scheduling.equal_steps import EqualSteps
 from .scheduling.supply import TimedOut, WorkersFailed
 from .scheduling.window import Substitutes
 from .settings import Settings
@@ -51,6 +52,7 @@ class LoaderPass:
         self.settings, self.crew = settings, crew
         self.report = Report(to_gpu=how.to_gpu)
         self.is_broken = False
+        self.steps: EqualSteps | None = None
         self._history, self._how = history, how
         self._opening: Opening | None = None
         self._ledger: Ledger | None = None
@@ -115,6 +117,9 @@ class LoaderPass:
     def has_finished(self) -> bool:
         return isinstance(self._why_closed, StopIteration)
 
+    def is_at_its_length(self) -> bool:
+        return self._ledger is not None and self._ledger.is_at_its_length()
+
     def wake_reader(self) -> None:
         if (opening := self._opening) is not None:
             opening.supply.wake()
@@ -130,9 +135,15 @@ class LoaderPass:
     def read(self) -> Task | None:
         return self._guarded(self._read)
 
+    def in_hand(self) -> int | None:
+        opening = self._opening
+        return None if opening is None else self._guarded(opening.supply.in_hand)
+
     # Anyone's.
 
     def interrupt(self, *, patiently: bool = False) -> None:
+        if self.steps is not None:
+            self.steps.interrupt()
         if (opening := self._opening) is not None:
             opening.supply.interrupt(patiently)
 
@@ -267,6 +278,9 @@ class LoaderPass:
 
     def _tear_down(self) -> None:
         opening, self._opening, self._taker = self._opening, None, None
+        if self.steps is not None:
+            self.steps.interrupt()
+            self.steps.leave()
         if opening is not None:
             if self._ledger is not None:
                 self._ledger.close()

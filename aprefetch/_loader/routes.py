@@ -15,7 +15,7 @@ from .._sources.restart import AFRESH
 from .._sources.source import Reading, Source
 from .._sync.overlap import Trust
 from .._sync.threads import join, join_async
-from .making.work import Task
+from .making.work import Task, count_good
 from .passes import LoaderPass
 
 
@@ -43,6 +43,15 @@ class Direct:
         batch = running.settle(task)
         meter.count_delivery(size_of(batch))
         return batch
+
+    def in_hand(self) -> int | None:
+        """Count the good batches that come next and are ready. None if there never are any."""
+        return self._running.in_hand()
+
+    def drop_the_rest(self) -> None:
+        """Count the last batch, which is not to be delivered after all, and those behind it."""
+        self.meter.batches -= 1
+        self.meter.dropped += 1 + (self.in_hand() or 0)
 
     def held_back(self) -> Callable[[], list[str]]:
         return list
@@ -79,7 +88,7 @@ class Piped:
         inline = blocking and not depth
         self._batches = BatchIterator[Any](Lifetime(pipeline), [0], Cursor, inline=inline)
         self._lane = pipeline.barrier.passes[-1].lanes[0]
-        self._settled = 0
+        self._settled, self._reads_ahead = 0, depth > 0
         self.meter = self._lane.meter
 
     def next(self) -> Any:
@@ -98,6 +107,14 @@ class Piped:
         except Exception as error:
             return self._settle(None, [error])
         return self._settle(batch, [])
+
+    def in_hand(self) -> int | None:
+        tasks = (task for group in list(self._feed.groups) for task in list(group))
+        return count_good(tasks) if self._reads_ahead else None
+
+    def drop_the_rest(self) -> None:
+        self.meter.batches -= 1
+        self.meter.dropped += 1  # the pipeline counts its own
 
     def held_back(self) -> Callable[[], list[str]]:
         """Return what says, also after the pass, what has had to keep to its turn."""

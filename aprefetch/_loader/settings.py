@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import IterDataPipe, default_collate
 
 from .. import _checks
 from .._device.resolve import DeviceLike, check_device
@@ -33,20 +33,23 @@ class Extras(NamedTuple):
     max_bad_samples: int = 0
     force_overlap: bool = False
     overlap_epochs: bool = False
+    equal_steps: bool = False
 
     def checked(self, dataset: Any) -> "Extras":
         check_device(self.device)
         _checks.sync_function("transform", self.transform)
-        for name in ("force_overlap", "overlap_epochs"):
+        for name in ("force_overlap", "overlap_epochs", "equal_steps"):
             _checks.flag(name, getattr(self, name))
         if self.overlap_epochs and self.seed is None:
             raise ValueError("overlap_epochs needs seed, which fixes the next epoch's order")
         for name in self.given() if is_iterable(dataset) else ():
-            if name in ("concurrency", "seed", "retries", "max_bad_samples"):
+            if name in ("concurrency", "max_bad_samples", "overlap_epochs"):
                 raise ValueError(
                     f"{name} needs a map-style dataset, whose samples can be asked for by index, "
                     f"and {type(dataset).__name__} is iterable"
                 )
+            if name in ("seed", "retries") and isinstance(dataset, IterDataPipe):
+                raise ValueError(f"{name} cannot apply to a DataPipe, whose workers PyTorch runs")
         whole, optional = _checks.whole_number, _checks.whole_number_or_none
         return self._replace(
             keep_on_host=_checks.keys("keep_on_host", self.keep_on_host),

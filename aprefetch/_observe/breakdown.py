@@ -51,7 +51,7 @@ class Breakdown:
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_qualname
         self._calls += 1
-        if self._calls > _MOST_CALLS or module.startswith(COMPILER):  # it would compile this
+        if self._calls > _MOST_CALLS or (module.startswith(COMPILER) and _compiles(frame)):
             sys.settrace(None)
             self.is_whole = False
             return None
@@ -81,8 +81,10 @@ class Breakdown:
         if package == "aprefetch":
             self.facts["memoized"] = self.facts["memoized"] or name == "Memo.call"
             return FUSED if name == "run_fused" else None
-        if package == "PIL" and self._open[-1] in self._fusable:
-            self.facts["steps call Pillow"] = 1
+        if package == "PIL":
+            if self._open[-1] in self._fusable and not name.endswith("mode"):
+                self._note_pillows_work(frame, name)
+            return None
         caller = frame.f_back
         if caller is None or caller.f_code.co_qualname not in _COMPOSERS:
             return None
@@ -92,10 +94,24 @@ class Breakdown:
             self._fusable.add(part)
         return None if part == "Compose" else part
 
+    def _note_pillows_work(self, frame: FrameType, name: str) -> None:
+        """Only RGB images are fused, and only two of the filters."""
+        if getattr(frame.f_locals.get("self"), "mode", None) == "RGB":
+            self.facts["steps call Pillow"] = 1
+        if name == "Image.resize" and frame.f_locals.get("resample") not in (None, 2, 3):
+            self._fusable.discard(self._open[-1])
+
     def _note_decoding(self, frame: FrameType, name: str) -> None:
         image: Any = frame.f_locals.get("self")
         if name == "open_image":
             self.facts["open_image"] = 1
         elif name == "Jpeg.region" or (name == "ImageFile.load" and getattr(image, "tile", None)):
             self.facts["decoded bytes"] += 4 * image.size[0] * image.size[1]
-            self.facts["Pillow's JPEGs"] += getattr(image, "format", None) == "JPEG"
+            if getattr(image, "format", None) == "JPEG" and image.mode != "CMYK":
+                self.facts["Pillow's JPEGs"] += "progressive" not in image.info
+
+
+def _compiles(frame: FrameType) -> bool:
+    """A compiled function would have our hook compiled too. `torch.compiler.disable` does not."""
+    caller = str(frame.f_back and frame.f_back.f_globals.get("__name__"))
+    return not (frame.f_code.co_qualname.startswith("Disable") or caller.startswith(COMPILER))

@@ -79,6 +79,16 @@ def inner_datasets(dataset: Any) -> list[Any]:
     return [dataset]
 
 
+def has_state(value: Any) -> bool:
+    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def exact_signature(dataset: Any) -> str | None:
+    """Describe one of our own datasets, if its state is known to hold its whole position."""
+    is_ours = hasattr(type(dataset), "__aprefetch_exact__")
+    return dataset.__aprefetch_exact__ if is_ours else None
+
+
 def is_iterable(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or is_async_iterable_dataset(dataset)
 

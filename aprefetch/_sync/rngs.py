@@ -1,6 +1,7 @@
 """The states of the global random generators, which all threads share."""
 
 import contextlib
+import ctypes
 import functools
 import random
 import threading
@@ -26,6 +27,14 @@ def fingerprints() -> dict[str, object]:
         NUMPY_DRAWS: _comparable(np.random.get_state(legacy=False)),
         RANDOM_DRAWS: random.getstate(),
     }
+
+
+def mark() -> object:
+    """Return a value that draws change, at a tenth of the cost. It misses NumPy's spare normal."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    is_usual = type(bits) is np.random.MT19937  # whose state is 624 words and a position
+    numpys = ctypes.string_at(bits.ctypes.state_address, 2500) if is_usual else repr(bits.state)
+    return numpys, random.getstate(), torch.default_generator.get_state().numpy().tobytes()
 
 
 @contextlib.contextmanager

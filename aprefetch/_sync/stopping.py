@@ -81,6 +81,14 @@ def force(workers: Iterable[BaseProcess]) -> None:
             _kill(stuck, stuck)
 
 
+def end(worker: BaseProcess) -> None:
+    """Unwind a worker that has been asked, and kill it if that takes long."""
+    ask([worker])
+    for stuck in still_running([worker], _UNWINDING):
+        stuck.kill()
+        stuck.join(GRACE)  # a hung disk can hold up even that
+
+
 def _kill(workers: list[BaseProcess], done_with: list[BaseProcess]) -> None:
     for worker in workers:
         worker.kill()

@@ -20,6 +20,11 @@ def set_worker_info(**fields: Any) -> None:
     worker._worker_info = worker.WorkerInfo(**fields)
 
 
+def reseed_worker_info(seed: int) -> None:
+    if (info := worker._worker_info) is not None:
+        set_worker_info(id=info.id, num_workers=info.num_workers, seed=seed, dataset=info.dataset)
+
+
 def on_new_fetcher(change: Callable[[Any], None]) -> None:
     """In one of PyTorch's workers, see the object that reads `.dataset` as each pass begins."""
     base: Any = fetch._BaseDatasetFetcher

@@ -3,7 +3,9 @@
 import sys
 import time
 
+import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
@@ -58,6 +60,20 @@ def test_what_is_in_use_is_not_advised(folder):
     stats, facts = stats_of(ImageFolder(folder, steps, loader=aprefetch.open_image))
     assert {DECODING, "fused steps", "RandomErasing"} < stats.sample.keys()
     assert facts["open_image"] and facts["draws"] and not facts["fusable"]
+
+
+@pytest.mark.skipif(native.pixels is None, reason="the native code is not built")
+@pytest.mark.parametrize(
+    ("steps", "is_fusable"),
+    [
+        ([v2.Resize(20), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)], True),
+        ([T.Resize(20, T.InterpolationMode.LANCZOS), np.array], False),
+        ([lambda image: image.convert("L"), T.Resize(20), T.ToTensor()], False),
+    ],
+)
+def test_fuse_is_advised_only_where_it_helps(folder, steps, is_fusable):
+    stats, facts = stats_of(ImageFolder(folder, v2.Compose(steps)))
+    assert "Resize" in stats.sample and bool(facts["fusable"]) == is_fusable
 
 
 def test_a_debugger_keeps_its_hook():

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch.utils.data import IterDataPipe
 
+from ..._sources.traits import has_state
 from ..making.makers import dataset_attributes
-from ..making.resumable import Stateful, has_state
+from ..making.resumable import Stateful
 from ..making.work import Progress, Snapshot
 from ..settings import EpochNote, Settings
 from . import released, rngs

@@ -4,15 +4,15 @@ from typing import Any
 
 from torch.utils import data
 
-from ..._sources.traits import has_stock_order
+from ..._sources.traits import exact_signature, has_state, has_stock_order
 from ..._sync.ranks import place
-from ..making.resumable import has_state
 from ..settings import Settings, length_of
 from . import rngs
 from .position import Position
 from .sampling import dealer_of, is_batcher, unbatched
 
 _DEALING = ("batch_size", "number of batches", "number of ranks")
+_SHARDS = "list of shards, with its settings,"
 _OF_THE_EPOCH = ("dataset length", "DistributedSampler", *_DEALING)
 _UNSHUFFLED = (data.SequentialSampler, list, tuple, range)
 
@@ -35,7 +35,7 @@ def describe(settings: Settings, generators: int) -> dict[str, Any]:
         else f"shuffle={dealer.shuffle}, seed={dealer.seed}",
         "in_order": settings.in_order,
         "generators": generators,
-    }
+    } | ({_SHARDS: shards} if (shards := exact_signature(recipe.dataset)) else {})
 
 
 def serves_every_rank(settings: Settings) -> bool:
@@ -51,6 +51,10 @@ def fitted(position: Position, settings: Settings, now: dict[str, Any]) -> Posit
     mid_epoch = position.has_begun() and not position.finished
     _same(saved, now, "seed", "kind of dataset")
     is_foreign = position.rank != settings.rank()
+    if _SHARDS in position.layout and mid_epoch:
+        _same(saved, now, "number of ranks", _SHARDS)
+    elif _SHARDS in position.layout and (is_foreign or saved["number of ranks"] != place()[1]):
+        position = position._replace(workers=())  # between epochs, such a dataset holds nothing
     if is_foreign:
         _check_other_rank(position, settings, saved, now)
         position = position._replace(sampler=None)
@@ -74,10 +78,10 @@ def fitted(position: Position, settings: Settings, now: dict[str, Any]) -> Posit
 
 def _same(saved: dict[str, Any], now: dict[str, Any], *names: str) -> None:
     for name in names:
-        if saved[name] != now[name]:
+        if saved.get(name) != now.get(name):
             raise ValueError(
                 f"the state is from a loader whose {name} was {saved[name]!r}, not "
-                f"{now[name]!r}, so its order cannot be reproduced; make the loader as it was"
+                f"{now.get(name)!r}, so its order cannot be reproduced; make the loader as it was"
             )
 
 

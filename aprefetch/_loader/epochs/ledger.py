@@ -36,6 +36,7 @@ class Ledger:
         self.given = 0  # batches and errors
         self.given_at = 0  # by a clock that all passes share
         self.ended = self.is_closed = False
+        self.ends_with_others = False  # and they cannot tell the last batch by this length
         self.sampler_epoch = origin.sampler_epoch  # as the sampler itself has left it
         self.progress_now: Callable[[], Progress | None] = lambda: None  # of a local dataset
         self._length, self._delivery, self._tally = length, delivery, tally
@@ -114,6 +115,9 @@ class Ledger:
         """Tell whether the consumer has seen the end."""
         return self.ended and (self._delivery is None or self._delivery()[1])
 
+    def is_at_its_length(self) -> bool:
+        return self._now.batch == self._length and self._tally.drawn <= self._now.batch
+
     def was_read(self) -> bool:
         return bool(self.given or self.ended)
 
@@ -134,7 +138,10 @@ class Ledger:
         entry = next(entry for given, entry in reversed(list(self._entries)) if given <= count)
         tally = self._tally
         finished = self.origin.finished or (
-            bool(count) and entry.batch == self._length and tally.drawn <= entry.batch
+            bool(count)
+            and not self.ends_with_others
+            and entry.batch == self._length
+            and tally.drawn <= entry.batch
         )
         if self.ended and count >= self.given and (bool(count) or self.is_over()):
             finished, entry = True, entry._replace(workers=self._now.workers)

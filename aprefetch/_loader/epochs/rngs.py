@@ -49,7 +49,11 @@ def check(generators: dict[str, Any], states: dict[str, Any]) -> None:
 
 def changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     """Name the global generators that were used between two calls of `save`."""
-    return [name for name in after if pickle.dumps(after[name]) != pickle.dumps(before[name])]
+
+    def comparable(state: Any) -> Any:
+        return pickle.dumps(state) if isinstance(state, dict) else state  # NumPy's has an array
+
+    return [name for name in after if comparable(after[name]) != comparable(before[name])]
 
 
 def _get(generator: Any) -> Any:

@@ -1,19 +1,23 @@
 """Make the batches of one copy of an iterable dataset, from its start or from where it was."""
 
 import contextlib
+import time
+from collections.abc import MutableSequence
 from typing import Any
 
 from ..._batch.digest import digest_of
 from ..._frameworks import huggingface
 from ..._sources.reader import END, Interrupted
 from ..._sync import stopping
+from ..._sync.rngs import mark
+from ..._torch_private import loaders
 from ..._transport.collate import Space, collate_into
 from ..epochs import rngs
 from ..epochs.attributes import Attributes
 from ..settings import Recipe
 from .resumable import Resumable, Spacing, Stateful
 from .timing import Timing
-from .work import Outcome, Progress, Snapshot, Start
+from .work import SINCE, Outcome, Progress, Snapshot, Start
 
 
 class NotRepeated(RuntimeError):
@@ -42,12 +46,18 @@ class IterableFetcher(Resumable[Outcome]):
         attributes: Attributes,
         timing: Timing,
         seeded: Any,
+        vitals: MutableSequence[float],
     ) -> None:
         """`seeded` has the states that a new worker's generators have, or is None elsewhere."""
         super().__init__(Stateful(recipe.dataset))
         self._recipe, self._space, self._attributes = recipe, space, attributes
         self._size = (recipe.batch_size or 1) if recipe.batched else 1
         self._seeded, self._is_worker = seeded, seeded is not None
+        self._vitals, self._is_exact = vitals, self.stateful.is_exact()
+        self._samples: list[Any] = []  # of the batch being read
+        self._read_draws = False
+        self._unused: object = None  # the generators' mark, if they are as they were seeded
+        self._expected = (0, 0)  # see `Start.taken`
         self._timing, self._next = timing, timing.around(next)
         self._apart: Any = contextlib.nullcontext()
         self._iterator: Any = None
@@ -64,8 +74,11 @@ class IterableFetcher(Resumable[Outcome]):
         """`last` is where this copy's previous pass left it."""
         progress = start.progress
         self._on_demand = start.on_demand and not self._recipe.is_async
+        self._expected = start.taken
         if start.seed is not None and not self._is_worker:
             self._apart = rngs.Apart()
+        elif start.seed is not None:
+            loaders.reseed_worker_info(start.seed)
         if progress is not None and not progress.is_past:
             return self._resume(start, progress)
         if progress is not None:
@@ -79,7 +92,10 @@ class IterableFetcher(Resumable[Outcome]):
             saved = saved._replace(rngs=self._used_rngs(), attributes=self._attributes.save())
             self._start = before._replace(state=saved)
             self._watched = rngs.save() if self._seeded is None else None
-            return self.open()
+            self.open()
+            if self._recipe.retries and not (self._is_worker or self._is_exact):
+                self._unproved = Snapshot(own=self.stateful.save())  # there is no fresh copy
+            return None
 
     def fetch(self) -> Outcome:
         made = self._held
@@ -106,13 +122,17 @@ class IterableFetcher(Resumable[Outcome]):
     def progress_now(self) -> Progress | None:
         if self._is_reading or self._held or not self._on_demand:
             return None
-        if (own := self.stateful.save()) is not None or self._ended:
-            self._state = Snapshot(self.batches, self.digest, 0, own, None, self._attributes.save())
+        if (own := None if self._read_draws else self.stateful.save()) is not None or self._ended:
+            with self._apart:
+                used = self._used_rngs()
+            self._state = Snapshot(self.batches, self.digest, 0, own, used, self._attributes.save())
         return self.progress()
 
     def follow(self, past: Progress) -> None:
         if not huggingface.is_stream(self._recipe.dataset):  # each pass over which starts afresh
             super().follow(past)
+        if self._is_exact:
+            return
         # With no `start`, the attributes were saved after the pass, and have counted it already.
         if past.start and not (past.state and past.state.own) and past.batches and not past.ended:
             self._rewind(past.start)  # it has counted the pass, if it counts them as they begin
@@ -171,13 +191,15 @@ class IterableFetcher(Resumable[Outcome]):
     def _seed(self, seed: int | None) -> None:
         if seed is not None:
             rngs.seed_globals(seed, 0)
-            self._seeded = rngs.save()
+            self._seeded, self._unused = rngs.save(), None
 
     def _used_rngs(self) -> dict[str, Any] | None:
-        if self._seeded is None:
+        if self._seeded is None or (marked := mark()) == self._unused:
             return None
         now = rngs.save()
-        return {name: now[name] for name in rngs.changed(self._seeded, now)} or None
+        used = {name: now[name] for name in rngs.changed(self._seeded, now)}
+        self._unused = None if used else marked
+        return used or None
 
     def _note_shared_draws(self, before: dict[str, Any]) -> None:
         """A dataset that has drawn in this batch is opened from the states before it again.
@@ -195,6 +217,7 @@ class IterableFetcher(Resumable[Outcome]):
         rngs.load(rngs.GLOBALS, (self._seeded or {}) | (saved.rngs or {}))
 
     def _read(self) -> Outcome | None:
+        self._vitals[SINCE] = time.monotonic()  # a replay is no hang
         made = [self._make()]
         return None if made[0].exhausted else made.pop()
 
@@ -205,6 +228,7 @@ class IterableFetcher(Resumable[Outcome]):
         try:
             samples, own = ([], None) if was_over else self._take()
             self._timing.lap("reading")
+            self._check_retry(samples)
             self._ended = len(samples) < self._size
             if not samples or (self._ended and recipe.drop_last):
                 outcome.exhausted = True
@@ -218,6 +242,9 @@ class IterableFetcher(Resumable[Outcome]):
             raise
         except Exception as error:
             outcome.error = error
+            if self._recipe.retries and not (self.batches or self._is_exact):
+                outcome.taken = len(self._samples), digest_of(self._samples)
+        self._samples = []
         self.batches += not outcome.exhausted
         self._is_reading = False
         self._timing.lap("collating")
@@ -229,6 +256,12 @@ class IterableFetcher(Resumable[Outcome]):
         finally:
             del outcome  # or it would make a cycle with the traceback of its error
 
+    def _check_retry(self, samples: list[Any]) -> None:
+        """No batch came before this one, so only its own samples can show that none was lost."""
+        (count, digest), self._expected = self._expected, (0, 0)
+        if count and digest_of(samples[:count]) != digest:
+            raise NotRepeated.after(Progress(1))
+
     def _keep(self, own: bytes | None) -> bool:
         """A snapshot waits for one more batch, whose replay then shows that it was restored."""
         self._state, self._unproved = self._unproved or self._state, None
@@ -237,7 +270,7 @@ class IterableFetcher(Resumable[Outcome]):
         if own is not None or (self._ended and not self._on_demand):
             used, attributes = self._used_rngs(), self._attributes.save()
             saved = Snapshot(self.batches, self.digest, 0, own, used, attributes)
-            if not (self._ended or huggingface.is_stream(self._recipe.dataset)):
+            if not (self._ended or self._is_exact or huggingface.is_stream(self._recipe.dataset)):
                 self._unproved = saved
             else:
                 self._state = saved
@@ -250,6 +283,8 @@ class IterableFetcher(Resumable[Outcome]):
             return self.stateful.save() if self._recipe.outlasts else None
         if huggingface.is_stream(self._recipe.dataset):  # a shuffled one cannot be replayed
             return self.stateful.save()
+        if self._is_exact:
+            return None if self._read_draws else self.stateful.save()
         return self._spacing.save(self.stateful)
 
     def _collate(self, samples: Any) -> Any:
@@ -262,10 +297,13 @@ class IterableFetcher(Resumable[Outcome]):
 
     def _take(self) -> tuple[list[Any], bytes | None]:
         """Return a batch's samples, and the dataset's state after them if one is due."""
-        samples: list[Any] = []
+        samples = self._samples
+        before = mark() if self._is_exact and self._seeded is not None else None
         while len(samples) < self._size and (sample := self._next(self._iterator, END)) is not END:
             samples.append(sample)
             stopping.check()
+        # To reach a position, `read` runs again, and would then draw other numbers.
+        self._read_draws |= before is not None and mark() != before
         self._timing.lap("reading")
         if (own := self._own_if_due(len(samples) < self._size)) is not None:
             self._timing.lap("snapshots")

@@ -1,10 +1,12 @@
 """The makers that keep a dataset's state, and the choice of one for a dataset."""
 
+import time
 from collections.abc import MutableSequence
 from contextlib import nullcontext
 from typing import Any
 
 from ..._sources.reader import Interrupted
+from ..._sources.traits import has_state
 from ..._sync.overlap import Trust
 from ..._transport.collate import Space
 from ..epochs import rngs
@@ -12,7 +14,7 @@ from ..epochs.attributes import Attributes
 from ..settings import Recipe
 from .async_iterables import AsyncIterableFetcher
 from .iterables import IterableFetcher
-from .resumable import Spacing, Stateful, has_state
+from .resumable import Spacing, Stateful
 from .samples import MapMaker
 from .timing import Timing
 from .work import Maker, Outcome, Progress, Snapshot, Start, Work
@@ -27,7 +29,7 @@ def maker_for(
 ) -> Maker:
     """With `space` it is in a worker, and with `trust` in the trainer's process."""
     if recipe.iterable:
-        return IterableMaker(recipe, space, trust, dataset_attributes(recipe, first))
+        return IterableMaker(recipe, space, trust, dataset_attributes(recipe, first), at)
     return (StatefulMapMaker if has_state(recipe.dataset) else MapMaker)(recipe, space, trust, at)
 
 
@@ -40,10 +42,16 @@ class IterableMaker(Maker):
     """Reads this process's copy of the dataset, pass after pass."""
 
     def __init__(
-        self, recipe: Recipe, space: Space | None, trust: Trust | None, attributes: Attributes
+        self,
+        recipe: Recipe,
+        space: Space | None,
+        trust: Trust | None,
+        attributes: Attributes,
+        vitals: MutableSequence[float],
     ) -> None:
         timing = Timing(has_threads=trust is not None or recipe.is_async)
-        self._arguments = recipe, space, attributes, timing, rngs.save() if trust is None else None
+        seeded = rngs.save() if trust is None else None
+        self._arguments = recipe, space, attributes, timing, seeded, vitals
         self._trust = trust
         self._fetcher: IterableFetcher | None = None
         self._failure: Exception | None = None  # of opening, which the first batch reports
@@ -76,6 +84,7 @@ class IterableMaker(Maker):
     def _open(self, start: Start) -> Outcome:
         last = self._fetcher.progress() if self._fetcher else None
         self.close()
+        time.sleep(start.pause)
         try:
             if self.reads_ahead:
                 self._fetcher = AsyncIterableFetcher(self._trust, *self._arguments)

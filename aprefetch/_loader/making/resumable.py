@@ -6,15 +6,12 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
+from ..._sources.traits import exact_signature, has_state
 from ..epochs import rngs
 from .work import Progress, Snapshot
 
 T = TypeVar("T")
 _SHARE = 0.02  # of the time, which snapshots may take
-
-
-def has_state(value: Any) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 class Stateful:
@@ -23,16 +20,19 @@ class Stateful:
     def __init__(self, holder: Any) -> None:
         self.holder = holder
         self._iterator: Any = None  # only if it has one, so that a generator is not kept alive
+        self._position: Callable[[], Any] | None = None  # of this pass over an exact holder
 
     def has_state(self) -> bool:
         return self._iterator is not None or has_state(self.holder)
 
     def is_exact(self) -> bool:
         """Tell whether its state is known to hold the position, as those of our own datasets do."""
-        return bool(getattr(self.holder, "__aprefetch_exact__", False))
+        return exact_signature(self.holder) is not None
 
     def save(self) -> bytes | None:
         """What cannot give its state just now is replayed."""
+        if self._position is not None:  # the holder's own is that of whichever pass began last
+            return pickle.dumps({"dataset": self._position()})
         holders = {"dataset": self.holder, "iterator": self._iterator}
         with contextlib.suppress(Exception):
             states = {name: each.state_dict() for name, each in holders.items() if has_state(each)}
@@ -46,6 +46,7 @@ class Stateful:
     def iterate(self, own: bytes | None, iterate: Callable[[Any], Any] = iter) -> Any:
         self.load(own)
         iterator = iterate(self.holder)
+        self._position = iterator.position if self.is_exact() else None
         self._iterator = iterator if iterator is not self.holder and has_state(iterator) else None
         if iterator is self.holder:  # whose `__iter__` may have rewound it
             self.load(own)
@@ -89,6 +90,9 @@ class Resumable(Generic[T]):
         saved, start = progress.state, progress.start
         if saved is None or saved.own is None:
             return self._replay_all(progress, None)
+        if self.stateful.is_exact():
+            self._rewind(start)
+            return self._replay(saved, progress)
         pristine = self.stateful.save()
         # The global generators may shuffle once, as it is opened, or be drawn from all along.
         tries = [saved, saved._replace(rngs=None)] if saved.rngs else [saved]
@@ -108,6 +112,8 @@ class Resumable(Generic[T]):
         """
         if (saved := past.state) is None:
             return
+        if self.stateful.is_exact():  # no pass leaves anything in it
+            saved = saved._replace(own=None)
         if saved.own is not None and past.batches > saved.batches and not past.ended:
             self.go_to(past)
             return
@@ -160,7 +166,7 @@ class Resumable(Generic[T]):
 
     def _holds_the_position(self, saved: Snapshot, progress: Progress) -> bool:
         """Tell whether the state changes from batch to batch, and not only as a pass is opened."""
-        if progress.digest is None or not progress.batches or self.stateful.is_exact():
+        if progress.digest is None or not progress.batches:
             return True
         states = [saved.own]
         with rngs.globals_restored():

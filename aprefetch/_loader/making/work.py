@@ -2,6 +2,7 @@
 
 import pickle
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 from .timing import Costs
 
 NEXT = "next"  # asks an iterable dataset for a batch
+# What a worker keeps in its vitals: the sample and batch in hand, and when it last got on.
+OFFSET, TICKET, SINCE = range(3)
 
 
 class Work(NamedTuple):
@@ -66,6 +69,8 @@ class Start(NamedTuple):
     told: Any = None  # attributes that the user has set since that was loaded
     seed: int | None = None  # of the global generators
     on_demand: bool = False  # nothing reads ahead, so snapshots wait until they are asked for
+    pause: float = 0.0  # before a retry, in seconds
+    taken: tuple[int, int] = (0, 0)  # by the failed first batch: how many samples, and their digest
 
 
 @dataclass(slots=True)
@@ -81,6 +86,7 @@ class Outcome:
     exhausted: bool = False  # the iterable had no more, so there is no batch
     is_hollow: bool = False  # every sample was bad, so there is no batch
     costs: Costs | None = None  # of making it, if that was timed
+    taken: tuple[int, int] = (0, 0)  # see `Start`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Outcome, _fields_of(self)  # the default for slots takes twice as long
@@ -103,6 +109,16 @@ class Task:
 
     def fail(self, error: BaseException) -> None:
         self.outcome = Outcome(error=error)
+
+
+def count_good(tasks: Iterable[Task]) -> int:
+    """Count the batches that are sure to be delivered, up to the first that is not."""
+    count = 0
+    for task in tasks:
+        if (outcome := task.outcome) is None or outcome.error is not None or outcome.bad:
+            break
+        count += not outcome.exhausted
+    return count
 
 
 class _Verbatim(str):

@@ -17,11 +17,23 @@ class Blame:
     def note_success(self, worker: int) -> None:
         self._idle_deaths.pop(worker, None)
 
+    def sample_of(self, lost: Lost) -> str:
+        """Return the words that name the sample, if it is known."""
+        if lost.began is None or not isinstance(work := lost.began.task.order, Work):
+            return ""
+        if lost.began.offset is None or self._recipe.concurrency:
+            return f", while making the batch of the indices {work.indices!s:.200}"
+        indices = list(work.indices) if self._recipe.batched else [work.indices]
+        return f", while reading the sample at index {indices[lost.began.offset]}"
+
     def judge(self, worker: int, lost: Lost, tasks: list[Task]) -> str | None:
         """Describe the death if it ends the pass. Otherwise prepare its `tasks` for another try."""
         recipe, how = self._recipe, lost.how
-        if recipe.iterable or any(isinstance(task.order, Start) for task in tasks):
+        if (recipe.iterable and not recipe.retries) or any(type(t.order) is Start for t in tasks):
             return how
+        if recipe.iterable and tasks:
+            tasks[0].deaths += 1
+            return how if tasks[0].deaths > recipe.retries else None
         if lost.began is None or lost.began.task not in tasks:
             self._idle_deaths[worker] += 1
             if recipe.concurrency:  # a later batch's read may have been under way

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections import deque
 from functools import partial
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any
 
 from ..._device.mover import Mover
@@ -15,10 +15,13 @@ from ..._sources.workers import PERSISTENT_GRACE
 from ..._sync.executor import Executor
 from ..._sync.threads import Jobs
 from ..._torch_private.collate import pin_batch
-from ..making.work import NEXT, Start, Task, Work
+from ..epochs.position import Position
+from ..making.work import NEXT, Start, Task, Work, count_good
 from ..settings import Settings
 from ..workers.crew import Crew
+from ..workers.pool import Began
 from .faults import Blame
+from .restarts import Restarts
 from .supply import Supply, TimedOut, WorkersFailed
 
 _DEEPEST = 4096  # batches asked of one worker's iterable
@@ -37,7 +40,7 @@ class Pooled(Supply):
         self.pins = pin
         self._pinning = _Pinning() if pin else None
 
-    def begin(self, starts: list[Start], turn: int) -> None:
+    def begin(self, starts: list[Start], origin: Position) -> None:
         """A replay may take long, and must not be found wrong after a batch has been given."""
         for number, start in enumerate(starts):
             if start.progress is None:
@@ -57,12 +60,17 @@ class Pooled(Supply):
         self.hand_out()
         if not self._tasks:
             return None
-        task = self._wait(self._settings.timeout or math.inf)
+        task = self._next_task()
         self._tasks.remove(task)
         self._blame.note_success(task.worker)
         if self._pinning is not None:
             self._pinning.finish(task)
         return task
+
+    def in_hand(self) -> int | None:
+        if self._pool.is_whole():
+            self._poll(0)
+        return count_good(self._tasks)
 
     def interrupt(self, patiently: bool) -> None:
         if self._give_up_at == math.inf:  # a reader that waits for stuck ones frees us of them
@@ -78,6 +86,11 @@ class Pooled(Supply):
             self._crew.early.clear()  # their reads are called off too
             self._pool.call_off()
         super().close()
+
+    def _next_task(self) -> Task:
+        """With `retries`, it is the worker that times out, and not the consumer."""
+        timeout = self._settings.timeout
+        return self._wait(timeout if timeout and not self._settings.recipe.retries else math.inf)
 
     def _wants(self, task: Task) -> bool:
         return task in self._tasks or task in self._crew.early
@@ -95,20 +108,24 @@ class Pooled(Supply):
     def _wait(self, timeout: float) -> Task:
         if self._pinning is not None and self._pool.is_whole():
             self._poll(0)  # so that later batches are pinned during the step
-        due = perf_counter() + timeout
+        due, since = perf_counter() + timeout, monotonic()
         while (task := self._ready()) is None:
             if not self._pool.is_whole():
                 raise WorkersFailed(
                     "the DataLoader's workers were stopped or interrupted; start a new pass"
                 )
+            if self._settings.timeout:
+                self._end_hung_workers(since)
+            if self._pool.lost:
+                self._recover(next(iter(self._pool.lost)))
+                due = perf_counter() + timeout
+                continue
             if (left := min(due, self._give_up_at) - perf_counter()) <= 0:
                 if due < self._give_up_at:
                     raise TimedOut(timeout)
                 self._is_stuck = self._is_patient
                 raise Interrupted
-            if self._pool.lost:
-                self._recover(next(iter(self._pool.lost)))
-            elif self._poll(left):
+            if self._poll(left):
                 due = perf_counter() + timeout
             self.hand_out()
         return task
@@ -119,19 +136,33 @@ class Pooled(Supply):
             self._pinning.start(task)  # type: ignore[union-attr]
         return bool(done)
 
+    def _end_hung_workers(self, waiting_since: float) -> None:
+        """One that hangs in an earlier pass's batch is replaced even with no `retries`."""
+        for worker in self._pool.hung(self._settings.timeout, waiting_since):
+            if self._settings.recipe.retries or self._is_left_over(self._pool.began(worker)):
+                self._pool.kill_hung(worker, self._settings.timeout)
+
+    def _is_left_over(self, began: Began | None) -> bool:
+        return began is not None and not self._wants(began.task)
+
     def _recover(self, worker: int) -> None:
         lost = self._pool.lost[worker]
         tasks = [task for task in lost.tasks if self._wants(task)]
         for task in lost.tasks:  # one that is wanted later has to be sent again
             task.was_submitted = task in tasks
-        if (failure := self._blame.judge(worker, lost, tasks)) is not None:
-            raise WorkersFailed(failure)
+        is_excused = lost.stuck_at is not None and self._is_left_over(lost.began)
+        if not is_excused and (failure := self._blame.judge(worker, lost, tasks)) is not None:
+            raise WorkersFailed(failure + (lost.stuck_at or ""))
+        self._replace(worker, tasks)
+        if not lost.by_ctrl_c:
+            how = lost.how + self._blame.sample_of(lost)
+            message = f"{how}; it was replaced, and its batches are made again"
+            warnings.warn(message + (lost.stuck_at or ""), RuntimeWarning, stacklevel=1)
+
+    def _replace(self, worker: int, tasks: list[Task]) -> None:
         self._crew.replace(worker)
         for task in tasks:
             self._submit(task)
-        if not lost.by_ctrl_c:
-            message = f"{lost.how}; it was replaced, and its batches are made again"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 class PooledMap(Pooled):
@@ -181,9 +212,10 @@ class PooledMap(Pooled):
 class PooledIterable(Pooled):
     """Takes a batch from each worker's copy of the dataset in turn, until all have ended."""
 
-    def begin(self, starts: list[Start], turn: int) -> None:
-        super().begin(starts, turn)
-        count = self._settings.num_workers
+    def begin(self, starts: list[Start], origin: Position) -> None:
+        recipe, count, turn = self._settings.recipe, self._settings.num_workers, origin.turn
+        self._restarts = [Restarts(recipe, *x) for x in zip(starts, origin.workers, strict=True)]
+        super().begin(starts, origin)
         for number in range(turn, turn + count * min(self._settings.prefetch_factor, _DEEPEST)):
             self.ask(Task(NEXT, number % count))
         self.hand_out()
@@ -191,12 +223,33 @@ class PooledIterable(Pooled):
     def take(self) -> Task | None:
         if (task := super().take()) is None:
             return None
+        self._restarts[task.worker].note(task.outcome)
         if task.outcome is not None and task.outcome.exhausted:
             self._tasks = deque(each for each in self._tasks if each.worker != task.worker)
         else:
             self.ask(Task(NEXT, task.worker))
             self.hand_out()
         return task
+
+    def _next_task(self) -> Task:
+        while self._restarts[(task := super()._next_task()).worker].will_retry(task.outcome):
+            self._replace(task.worker, [])
+        return task
+
+    def _replace(self, worker: int, tasks: list[Task]) -> None:
+        """Keep the good batches that have come, and ask a new worker for the rest."""
+        if any(isinstance(task.order, Start) for task in tasks):
+            return super()._replace(worker, tasks)
+        pending = deque(task for task in self._tasks if task.worker == worker)
+        while pending and (outcome := pending[0].outcome) and outcome.error is None:
+            self._restarts[worker].note(pending.popleft().outcome)
+        for task in pending:
+            task.outcome = task.pinning = None
+        self._crew.replace(worker)
+        self._pool.tell(worker, self._restarts[worker].order())
+        for task in pending:
+            self._submit(task)
+        return None
 
     def _hand_out(self, task: Task) -> None:
         if not task.was_submitted:

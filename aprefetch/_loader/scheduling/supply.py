@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..._batch.digest import digest_of
-from ..._sources.reader import END
+from ..._sources.reader import END, Interrupted
 from ..._sync.overlap import Trust
+from ..epochs.position import Position
 from ..making.makers import maker_for
 from ..making.work import NEXT, Outcome, Progress, Start, Task, Work
 from ..settings import Settings
+from .restarts import Restarts
 
 
 class TimedOut(RuntimeError):
@@ -32,8 +34,12 @@ class Supply:
         self._asked: deque[Task] = deque()  # and not yet handed to whoever makes them
         self._tasks: deque[Task] = deque()
 
-    def begin(self, starts: list[Start], turn: int) -> None:
-        """Bring each copy of the dataset to its place, or raise. `turn` gives the next batch."""
+    def begin(self, starts: list[Start], origin: Position) -> None:
+        """Bring each copy of the dataset to its place, or raise."""
+
+    def in_hand(self) -> int | None:
+        """Count the good batches that come next and are ready. None if there never are any."""
+        return None
 
     def progress_now(self) -> Progress | None:
         """Take a snapshot of the dataset, if it is in this process and that can be done."""
@@ -89,10 +95,11 @@ class Local(Supply):
 
     def __init__(self, settings: Settings, trust: Trust, first: dict[str, int]) -> None:
         super().__init__()
-        self._maker = maker_for(settings.recipe, None, trust, [0], first)
+        self._maker = maker_for(settings.recipe, None, trust, [0, 0, 0], first)
+        self._recipe = settings.recipe
         self._maker.timeout = settings.timeout
 
-    def begin(self, starts: list[Start], turn: int) -> None:
+    def begin(self, starts: list[Start], origin: Position) -> None:
         for start in starts:
             self._maker.make(start)
 
@@ -129,13 +136,30 @@ class LocalIterable(Local):
 
     _has_ended = False
 
+    def begin(self, starts: list[Start], origin: Position) -> None:
+        super().begin(starts, origin)
+        self._restarts = Restarts(self._recipe, starts[0], origin.workers[0])
+
     def take(self) -> Task | None:
         if self._has_ended:
             return None
         self._tasks.append(Task(NEXT))  # a local would make a cycle with its error's traceback
         self._tasks[-1].outcome = self._maker.make(NEXT)
+        while self._restarts.will_retry(self._tasks[-1].outcome):
+            self._tasks[-1].outcome = self._make_again()
+        if self._recipe.retries:
+            self._restarts.note(self._tasks[-1].outcome)
         self._has_ended = self._tasks[-1].outcome.exhausted
         return self._tasks.pop()
+
+    def _make_again(self) -> Outcome:
+        try:
+            self._maker.make(self._restarts.order())
+        except Interrupted:
+            raise
+        except Exception as error:
+            return Outcome(error=error)
+        return self._maker.make(NEXT)
 
 
 class Delegated(Supply):

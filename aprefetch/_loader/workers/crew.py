@@ -31,15 +31,21 @@ class Crew:
     def start(self, settings: Settings, base_seed: int) -> Pool:
         self.stop()
         self.settings, self.base_seed, self._replaced = settings, base_seed, 0
-        self.pool = pool = Pool(settings.recipe, settings.context)
+        self.pool = pool = Pool(
+            settings.recipe, settings.context, shows_stacks=settings.timeout > 0
+        )
         for number in range(settings.num_workers):
             pool.add(Identity(number, settings.num_workers, base_seed + number))
         return pool
 
     def replace(self, number: int) -> None:
-        """The dead one's seed would repeat the augmentation of the epoch's first batches."""
+        """The dead one's seed would repeat the augmentation of the epoch's first batches.
+
+        An iterable has to repeat its draws, to get back to where it was.
+        """
         assert self.pool is not None and self.settings is not None
-        self._replaced, count = self._replaced + 1, self.settings.num_workers
+        self._replaced += not self.settings.recipe.iterable
+        count = self.settings.num_workers
         self.pool.replace(Identity(number, count, self.base_seed + self._replaced * count + number))
 
     def stop(self, *patience: float) -> None:

@@ -14,7 +14,7 @@ import os
 import selectors
 import socket
 from collections.abc import Iterator
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -23,11 +23,13 @@ from ..._sources.workers import describe_death, one_start_at_a_time
 from ..._sync import process, stopping
 from ..._transport.link import NO_SIGPIPE, Link, Selector, keep_from_forks
 from ..._transport.receiver import Receiver
-from ..making.work import Task
+from ..making.work import OFFSET, SINCE, TICKET, Task
 from ..settings import Recipe
 from . import process as child
+from . import stacks
 
 _LIVENESS = 0.25  # seconds; a dead worker's link stays open if some other process has inherited it
+_START_UP = 60.0  # seconds, beyond the timeout, for a new process to import and set itself up
 
 
 class Began(NamedTuple):
@@ -44,19 +46,25 @@ class Lost(NamedTuple):
     tasks: list[Task]
     began: Began | None
     by_ctrl_c: bool
+    stuck_at: str | None = None  # if it was killed as hung, the lines that show where
 
 
 class _Worker:
     """One process, and what it has been asked for."""
 
-    def __init__(self, recipe: Recipe, context: Any, identity: child.Identity) -> None:
+    def __init__(
+        self, recipe: Recipe, context: Any, identity: child.Identity, shows_stacks: bool
+    ) -> None:
         with one_start_at_a_time():
             ours, theirs = socket.socketpair()
-            self.link, self.vitals = Link(ours), context.RawArray("d", 2)
-            arguments = [recipe], theirs, self.vitals, identity
+            self.link, self.vitals = Link(ours), context.RawArray("d", 3)
+            self.vitals[SINCE] = monotonic() + _START_UP
+            pair: Any = socket.socketpair() if shows_stacks else (None, None)
+            self.stacks, dumps = pair
+            arguments = [recipe], theirs, self.vitals, identity, dumps
             self.process = context.Process(target=child.main, args=arguments, daemon=True)
             try:
-                with theirs:
+                with theirs, dumps or contextlib.nullcontext():
                     process.start_worker(self.process, context)
             except BaseException:
                 self.hang_up()
@@ -66,20 +74,23 @@ class _Worker:
         self.tasks: dict[int, Task] = {}  # by ticket
 
     def began(self) -> Began | None:
-        task, offset = self.tasks.get(int(self.vitals[child.TICKET])), self.vitals[child.OFFSET]
+        task, offset = self.tasks.get(int(self.vitals[TICKET])), self.vitals[OFFSET]
         return None if task is None else Began(task, None if offset < 0 else int(offset))
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self.link.socket.shutdown(socket.SHUT_RDWR)
         self.link.close()
+        if self.stacks is not None:
+            self.stacks.close()
 
 
 class Pool:
     """A loader's workers, by id."""
 
-    def __init__(self, recipe: Recipe, context: Any) -> None:
+    def __init__(self, recipe: Recipe, context: Any, *, shows_stacks: bool) -> None:
         self.lost: dict[int, Lost] = {}
+        self._shows_stacks = shows_stacks
         self._recipe, self._context = recipe, context or torch.multiprocessing
         self._pid = os.getpid()
         self._workers: dict[int, _Worker] = {}
@@ -108,9 +119,33 @@ class Pool:
     def began(self, number: int) -> Began | None:
         return self._workers[number].began()
 
+    def hung(self, timeout: float, waiting_since: float) -> list[int]:
+        """Name those that have spent so long on one task, or kept the caller waiting so long."""
+
+        def since(vitals: Any) -> float:
+            return float(vitals[SINCE] if vitals[TICKET] else max(vitals[SINCE], waiting_since))
+
+        busy = (
+            each for each in self._workers.items() if each[1].tasks and each[0] not in self.lost
+        )
+        return [number for number, worker in busy if monotonic() - since(worker.vitals) > timeout]
+
+    def kill_hung(self, number: int, timeout: float) -> None:
+        """Let it unwind if it can, and count it as lost."""
+        with self._changing():
+            worker = self._workers[number]
+            began = worker.began()
+            stopping.ask([worker.process])
+            stuck_at = stacks.read(worker.stacks)
+            stopping.end(worker.process)
+            self._selector.unregister(worker.link.socket)
+            how = f"DataLoader worker (pid {worker.process.pid}) timed out after {timeout} seconds"
+            self.lost[number] = Lost(how, list(worker.tasks.values()), began, False, stuck_at)
+
     def add(self, identity: child.Identity) -> None:
         with self._changing():
-            worker = self._workers[identity.id] = _Worker(self._recipe, self._context, identity)
+            worker = _Worker(self._recipe, self._context, identity, self._shows_stacks)
+            self._workers[identity.id] = worker
             self._selector.register(worker.link.socket, selectors.EVENT_READ, identity.id)
 
     def retire(self, number: int) -> None:

@@ -13,6 +13,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from queue import SimpleQueue
+from time import monotonic
 from typing import Any, NamedTuple
 
 import torch
@@ -25,12 +26,12 @@ from ..._transport.link import Link, Selector
 from ..._transport.sender import Sender
 from ..epochs.rngs import seed_worker
 from ..making.makers import maker_for
-from ..making.work import Outcome, RemoteError
+from ..making.work import OFFSET, SINCE, TICKET, Outcome, RemoteError
 from ..settings import Recipe
+from . import stacks
 
 CALL_OFF = "call off"
 CTRL_C = 130  # the exit code after one
-OFFSET, TICKET = range(2)  # what a worker keeps in its vitals: the sample and batch in hand
 
 
 class Identity(NamedTuple):
@@ -41,11 +42,18 @@ class Identity(NamedTuple):
     seed: int
 
 
-def main(recipes: list[Recipe], end: socket.socket, vitals: Any, identity: Identity) -> None:
+def main(
+    recipes: list[Recipe],
+    end: socket.socket,
+    vitals: Any,
+    identity: Identity,
+    dumps: socket.socket | None,
+) -> None:
     recipe = recipes.pop()  # so that the process object does not keep the dataset to the end
     process.exit_with_parent()
     loaders.set_worker_signal_handlers()
     stopping.listen()
+    stacks.dump_when_asked_to_stop(dumps)
     torch.set_num_threads(1)
     seed_worker(identity.seed - identity.id, identity.id)
     loaders.set_worker_info(**identity._asdict(), dataset=recipe.dataset)
@@ -85,13 +93,15 @@ class _Serving:
             self._jobs.spawn("listener", lambda: self._listen(heard))
             orders = iter(heard.get, None)
         try:
+            self._vitals[SINCE] = monotonic()
             for ticket, order in orders:
+                self._vitals[SINCE] = monotonic() + getattr(order, "pause", 0)
                 self._vitals[OFFSET], self._vitals[TICKET] = -1, ticket
                 outcome = Outcome(error=self._failure) if self._failure else maker.make(order)
                 self._vitals[OFFSET] = -1
                 if ticket:
                     self._reply(ticket, outcome)
-                self._vitals[TICKET] = 0
+                self._vitals[SINCE], self._vitals[TICKET] = monotonic(), 0
                 if getattr(order, "careful", False):
                     self._alone.release()
         finally:
