@@ -30,10 +30,13 @@ static void on_message(j_common_ptr jpeg, int level) {
 }
 
 /* A region hides damage elsewhere. If only restart markers lie between the scan and the end
-   marker, nothing that is left unread can make a whole decode fail. */
+   marker, nothing that is left unread can make a whole decode fail. FF FF 00 is damage too: it
+   draws no complaint, but its pixels depend on how much of the file libjpeg is given at a time. */
 static int reaches_the_end(const uint8_t *at, const uint8_t *end) {
-    while (at < end && (at = memchr(at, 0xFF, end - at)) && ++at < end)
+    while (at < end && (at = memchr(at, 0xFF, end - at)) && ++at < end) {
+        if (*at == 0xFF && end - at > 1 && !at[1]) return 0;
         if (*at && *at != 0xFF && (*at & 0xF8) != JPEG_RST0) return *at == JPEG_EOI;
+    }
     return 0;
 }
 

@@ -40,6 +40,15 @@ def test_any_file_under_any_crop(seed, monkeypatch):
         assert ours == outcome(lambda: plain(pillows(data)), number), number  # noqa: B023
 
 
+@pytest.mark.parametrize("damage", [b"\xff\xff\0", b"\xff\xff\xff\0", b"\xff\xd3", b"\xff\0" * 4])
+def test_damage_where_pillow_ends_a_read(damage):
+    whole = saved(picture(random.Random(0), shape=(300, 300)), quality=95)
+    fused = fuse(plain := T.Compose([T.CenterCrop(298), T.PILToTensor()]))
+    for place in range(ImageFile.MAXBLOCK - 1500, ImageFile.MAXBLOCK, 100):
+        data = whole[:place] + damage + whole[place:]
+        assert fused(open_image(data)).equal(plain(pillows(data))), place
+
+
 def drawn_on(image):
     ImageDraw.Draw(image).line((0, 0, 50, 50), "red")
     return image
