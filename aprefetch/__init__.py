@@ -1,6 +1,8 @@
 """An asyncio prefetch runtime for PyTorch: `async for batch in aprefetch.stream(loader)`."""
 
 from ._batch.normalize import Normalize
+from ._cache.cache import Cache
+from ._cache.shared_list import SharedList
 from ._data.buckets import BucketSampler
 from ._data.chunks import chunk_tokens
 from ._data.mix import mix
@@ -28,6 +30,7 @@ __version__ = "0.3.0"
 __all__ = [
     "Batcher",
     "BucketSampler",
+    "Cache",
     "Channel",
     "DataLoader",
     "DataPrefetcher",
@@ -35,6 +38,7 @@ __all__ = [
     "Normalize",
     "Overloaded",
     "Shards",
+    "SharedList",
     "Stalled",
     "Stats",
     "Stream",

@@ -52,7 +52,7 @@ def _best_setting(peer, dataset, size, count):
     return min(SETTINGS[peer], key=trial)
 
 
-def _race(makers, dataset, size, count):
+def race(makers, dataset, size, count):
     """Return each contender's seconds per batch in each round, and then its CPU."""
     with contextlib.ExitStack() as stack:
         running = {
@@ -72,7 +72,7 @@ def loading():
             best = {name: _best_setting(name, dataset, size, count) for name in PEERS}
             makers = {"PyTorch": loaders.pytorch, OURS[0]: loaders.ours, OURS[1]: loaders.streamed}
             makers |= {name: SETTINGS[name][best[name]] for name in PEERS}
-            times, used = _race(makers, dataset, size, count)
+            times, used = race(makers, dataset, size, count)
             speeds.append([workload, *(ratio(times["PyTorch"], times[name]) for name in names)])
             settings.append([workload, f"{median(times['PyTorch']) * 1e3:.3g} ms", *best.values()])
             cpu.append([workload, *(f"{median(used[n]) * 1e3:.3g}" for n in ["PyTorch", *OURS])])
@@ -91,12 +91,12 @@ def no_workers():
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for workload, (dataset, size, count) in workloads(folder).items():
-            times, _ = _race(makers, dataset, size, count // 2)
+            times, _ = race(makers, dataset, size, count // 2)
             rows.append([workload, ratio(times["PyTorch"], times["ours"])])
     yield Table("Speed with no workers, relative to PyTorch's with none", ["Batch", OURS[0]], rows)
 
 
-def _beside_the_steps(title, contenders, batches, epochs, rounds):
+def beside_the_steps(title, contenders, batches, epochs, rounds):
     """Time whole passes with a blocking step, each first wait included."""
 
     def train(loader):
@@ -135,7 +135,7 @@ def slow_store():
             contenders |= {f"{name}, {n} threads": peer(blocking, 32, n) for n in (64, 128)}
         contenders["SPDL, 128 tasks"] = loaders.with_spdl_tasks(awaited, 32, 128)
         title = "A slow store: speed relative to the steps alone"
-        table = _beside_the_steps(title, contenders, 200, 1, 3)
+        table = beside_the_steps(title, contenders, 200, 1, 3)
     rows = [row for row in table.rows if not row[0].startswith(tuple(PEERS))]
     for name in PEERS:
         own = [row for row in table.rows if row[0].startswith(name)]
@@ -152,7 +152,7 @@ def short_epochs():
         "PyTorch": loaders.pytorch(dataset, 16),
     }
     contenders |= {name: peer(dataset, 16, threads=2) for name, peer in PEERS.items()}
-    yield _beside_the_steps(
+    yield beside_the_steps(
         "Epochs of five batches: speed relative to the steps alone", contenders, 5, 10, 3
     )
 

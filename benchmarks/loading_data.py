@@ -1,11 +1,10 @@
-"""The loading benchmarks' datasets. The data is synthetic; the files and decoding are real."""
+"""The loading benchmarks' datasets. The data is synthetic."""
 
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 
 
 class Decoded:
@@ -29,34 +28,6 @@ class Decoded:
             self.images = np.asarray(np.load(self.path, mmap_mode="c"))
         image = torch.from_numpy(self.images[index % 512])
         return image.float() if self.floats else image, index % 10
-
-
-class ImageNetJpegs:
-    """JPEG files of 500x375, with the usual training transform."""
-
-    def __init__(self, folder, length):
-        from torchvision import transforms
-
-        self.length, self.files = length, [Path(folder, f"{n}.jpg") for n in range(64)]
-        noise = np.random.default_rng(0)
-        for file in self.files:
-            coarse = Image.fromarray(noise.integers(256, size=(37, 50, 3), dtype=np.uint8))
-            coarse.resize((500, 375), Image.BICUBIC).save(file, quality=90)
-        self.transform = transforms.Compose(
-            [
-                transforms.RandomResizedCrop(224),
-                transforms.RandomHorizontalFlip(),
-                transforms.ToTensor(),
-                transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-            ]
-        )
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        with Image.open(self.files[index % 64]) as image:
-            return self.transform(image.convert("RGB")), index % 10
 
 
 class Ready:
@@ -93,7 +64,6 @@ def workloads(folder):
     return {
         "uint8 images": (Decoded(folder, plenty, floats=False), 64, 200),
         "float32 images": (Decoded(folder, plenty, floats=True), 64, 50),
-        "JPEGs": (ImageNetJpegs(folder, plenty), 64, 20),
         "tokens": (Ready(plenty, 3, 512, torch.int64), 32, 1000),
         "32 small fields": (Ready(plenty, 32, 4, torch.float32), 32, 150),
     }

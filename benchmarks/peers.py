@@ -14,12 +14,15 @@ import standin
 from standin.build import obstacle
 
 from . import chart
+from .caching import auto_workers, caching, shared_list
 from .gpu_check import supervisor
 from .gpu_check.workloads import WORKLOADS
+from .images import images
 from .loading import SPEEDS, growth, loading, no_workers, short_epochs, slow_store
 from .measure import Table, ratio, report, run_sections
 from .prefetching import end_to_end, gil, hand_off, lateness, overlap, scaling, tabular
 from .resuming import resuming
+from .streams import streams
 
 
 def _share_of_the_limit(row):
@@ -44,15 +47,30 @@ def gpu():
             yield Table(title, ["Contender", "Copies/CUDA calls a batch"], counts.items())
 
 
-SECTIONS = [loading, slow_store, short_epochs, resuming, no_workers, growth, gpu]
+def _program(name):
+    """Return a section that runs a benchmark which needs a process of its own."""
+
+    def section():
+        subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+        return []
+
+    section.__name__ = name
+    return section
+
+
+SECTIONS = [images, loading, no_workers, caching, shared_list, auto_workers, streams]
+SECTIONS += [slow_store, short_epochs, resuming, growth, gpu]
 SECTIONS += [end_to_end, tabular, gil, overlap, lateness, scaling, hand_off]
+SECTIONS += map(_program, ["packing", "serving", "channels", "tuning", "soak"])
 
 
 def charted(tables, path):
+    found = {}
     for table in tables:
         yield table
-        if table.title == SPEEDS:
-            chart.draw(table, path)
+        found[table.title] = table
+        if table.title in (PHOTOS, SPEEDS) and {PHOTOS, SPEEDS} <= found.keys():
+            chart.draw(found[PHOTOS], found[SPEEDS], path)
 
 
 if __name__ == "__main__":

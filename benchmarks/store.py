@@ -1,4 +1,4 @@
-"""An HTTP store on loopback where each sample takes 30 ms, and two datasets that read it."""
+"""An HTTP store on loopback where each answer takes a while, and two datasets that read it."""
 
 import asyncio
 import contextlib
@@ -14,15 +14,14 @@ import numpy as np
 
 import aprefetch
 
-LATENCY = 0.03
 ANSWER = b"HTTP/1.1 200 OK\r\nContent-Length: 4096\r\n\r\n" + bytes(4096)
 
 
 @contextlib.contextmanager
-def running():
+def running(latency=0.03):
     """Start the store in a process of its own, and give its port."""
     with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
-        command = [sys.executable, "-m", __name__, str(listener.fileno())]
+        command = [sys.executable, "-m", __name__, str(listener.fileno()), str(latency)]
         with subprocess.Popen(command, pass_fds=[listener.fileno()]) as process:
             try:
                 yield listener.getsockname()[1]
@@ -72,7 +71,7 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data):
         if data.endswith(b"\r\n\r\n"):
-            asyncio.get_running_loop().call_later(LATENCY, self.answer)
+            asyncio.get_running_loop().call_later(float(sys.argv[2]), self.answer)
 
     def answer(self):
         if not self.transport.is_closing():

@@ -24,7 +24,7 @@ PASSES = {
 }
 STATS = """batches bytes dropped peak_bytes pinned_bytes elapsed waited first_wait
 wait_median wait_p99 starved fetch staging copy transform step bottleneck advice
-sample store_wait core_wait"""
+sample store_wait core_wait worker_memory scaling"""
 # Released names and signatures: they may be added to, and never changed.
 API = {
     "stream": "(source, device=None, *, depth=8, max_bytes=536870912, copy_streams=2, "
@@ -47,6 +47,14 @@ API = {
         "state_dict": "(self)",
         "load_state_dict": "(self, state)",
     },
+    "Cache": {
+        "__init__": "(self, max_bytes, *, directory=None)",
+        "memoize": "(self, function)",
+        "clear": "(self)",
+        "close": "(self)",
+    }
+    | dict.fromkeys(["nbytes", "hits", "misses"]),
+    "SharedList": {"__init__": "(self, items)"},
     "chunk_tokens": "(documents, length)",
     "mix": "(datasets, weights, *, seed=0)",
     "BucketSampler": {
@@ -88,6 +96,7 @@ API = {
         "close": "(self)",
         "bad_samples": None,
         "collate_fn": None,
+        "num_workers": None,
     },
     "Stalled": {},
     "Overloaded": {},

@@ -125,6 +125,7 @@ static PyObject *decode(PyObject *module, PyObject *args) {
         PyErr_SetString(PyExc_ValueError, "the region is outside the image");
     } else {
         r.stride = ((size_t)r.columns + 2 * (MARGIN + NARROWEST) + WIDEST_BLOCK + 7) / 8 * 32;
+        if (r.columns == r.width) r.stride = (size_t)r.width * 4; /* no margin, so a cache can keep it as it is */
         int fits = (size_t)r.rows <= PY_SSIZE_T_MAX / r.stride;
         pixels = fits ? PyBytes_FromStringAndSize(NULL, r.stride * r.rows) : PyErr_NoMemory();
     }

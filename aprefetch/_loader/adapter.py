@@ -69,7 +69,12 @@ class OurSource(Source):
     def findings(self) -> dict[str, Any]:
         sample = SampleTime.of(self._core.report.costs.copy())
         waits = {"store_wait": sample.store_wait, "core_wait": sample.core_wait}
-        return {"sample": sample.parts, **waits}
+        memory = tuple(gauge.now() for gauge in self._core.memory.gauges)
+        workers = {"worker_memory": memory, "scaling": tuple(self._core.scaler.record)}
+        return {"sample": sample.parts, **waits, **workers}
+
+    def caution(self) -> str | None:
+        return self._core.memory.advice(self.value.dataset)
 
     def advice(self) -> str | None:
         core, settings = self._core, self._core.settings(self.value)
@@ -80,6 +85,7 @@ class OurSource(Source):
             concurrency=recipe.concurrency,
             torch_threads=torch.get_num_threads(),
             is_map=not recipe.iterable,
+            is_auto=settings.is_auto,
             may_be_auto=not (recipe.iterable or has_state(recipe.dataset)),
             to_gpu=core.report.to_gpu,
             is_read_again=core.history.has_run(),

@@ -23,16 +23,18 @@ def adopt(loader: Any, **options: Any) -> Any:
 
     Args:
         loader: A PyTorch DataLoader, or one that Accelerate has prepared. It is not changed.
-        **options: Those that `aprefetch.DataLoader` adds to PyTorch's.
+        **options: Those that `aprefetch.DataLoader` adds to PyTorch's, and `num_workers`.
     """
-    for name in options.keys() - _OURS:
-        raise TypeError(f"adopt() has no option {name!r}; it takes {', '.join(_OURS)}")
+    for name in options.keys() - {*_OURS, "num_workers"}:
+        raise TypeError(f"adopt() has no option {name!r}; it takes num_workers, {', '.join(_OURS)}")
     if not (accelerate.is_prepared(loader) and hasattr(loader, "base_dataloader")):
         return _rebuilt(DataLoader, loader, options)
     # Its wrapper flags the last batch as it reads it, so the read-ahead has to go beneath that.
     base, device = loader.base_dataloader, getattr(loader, "device", None)
     moves_ahead = (
-        "device" not in options and base.num_workers and getattr(device, "type", "") == "cuda"
+        "device" not in options
+        and options.get("num_workers", base.num_workers)
+        and getattr(device, "type", "") == "cuda"
     )
     inner = _rebuilt(_Wrapped, base, options | ({"device": device} if moves_ahead else {}))
     wrapper = object.__new__(type(loader))
@@ -85,8 +87,9 @@ def _rebuilt(kind: type[_Loader], loader: Any, options: dict[str, Any]) -> _Load
         arguments |= core_of(loader).extras.given()
     if isinstance(withheld := loader.collate_fn, accelerate.Withheld):
         arguments |= withheld.options | {"collate_fn": withheld.collate_fn}
-    if not loader.num_workers:
+    if not options.get("num_workers", loader.num_workers):
         arguments |= {"prefetch_factor": None, "multiprocessing_context": None}
+        arguments |= {"persistent_workers": False}
     if loader.batch_size is None and loader.batch_sampler is not None:
         arguments |= {"batch_size": 1, "sampler": None}
     else:

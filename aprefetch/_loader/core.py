@@ -27,8 +27,10 @@ from .opening import Purpose
 from .passes import LoaderPass, Report
 from .routes import Direct, Piped
 from .scheduling.equal_steps import EqualSteps
+from .scheduling.scaler import Scaler
 from .settings import EpochNote, Extras, Settings
 from .workers.crew import Crew
+from .workers.memory import MemoryWatch
 
 DEPTH = 4  # of the pipeline; the workers read ahead too
 _TAKEN_OVER = (
@@ -60,10 +62,11 @@ class Core:
         self._routes: WeakSet[Direct | Piped] = WeakSet()
         self._held_back: Any = list
         self._ballot = Ballot()
+        self.memory, self.scaler = MemoryWatch(), Scaler()
         self._crew: Any = lambda: None  # a weak reference to the persistent workers
 
     def settings(self, loader: Any) -> Settings:
-        return Settings.of(loader, self.extras)
+        return Settings.of(loader, self.extras, self.history.drawn_seed)
 
     def note_epochs(self, loader: Any) -> None:
         """Give a sampler of our own making a `set_epoch`."""
@@ -79,12 +82,13 @@ class Core:
 
     def crew(self, *, lasting: bool, goes_on: bool) -> Crew:
         """With `goes_on`, return the persistent workers that some iterator holds, if one does."""
-        crew: Crew = (self._crew() if lasting and goes_on else None) or Crew()
+        crew: Crew = (self._crew() if lasting and goes_on else None) or Crew(self.memory)
         self._crew = ref(crew) if lasting else self._crew
         return crew
 
     def begin(self, loader: Any, crew: Crew, by: Reception) -> tuple[LoaderPass, Direct | Piped]:
         self._end([each for each in self._passes if each.crew is crew], RuntimeError(_TAKEN_OVER))
+        self.history.draw_seed(self.settings(loader))
         settings = _as_started(self.settings(loader), crew)
         _check(settings)
         if self.history.resume and (saved := self.history.plan(settings).resumes) and saved.workers:
@@ -102,6 +106,7 @@ class Core:
             pin=not is_pipe and _pins(settings) and not to_gpu,
             on_demand=not (depth or by.awaits or by.reads_ahead or is_concurrent or needs_states),
             ahead=depth,
+            scaler=self.scaler if settings.is_auto else None,
             by_pytorch=partial(_by_pytorch, _as_stock(loader), crew) if is_pipe else None,
         )
         running = LoaderPass(settings, self.history, crew, how)
@@ -140,12 +145,13 @@ class Core:
 def _as_started(settings: Settings, crew: Crew) -> Settings:
     """Persistent workers keep PyTorch's settings as they were, and start anew for our own."""
 
-    def essentials(extras: Extras) -> tuple[Any, ...]:
-        return extras.seed, extras.concurrency, extras.retries, extras.max_bad_samples
+    def essentials(each: Settings) -> tuple[Any, ...]:
+        extras = each.extras
+        return each.seed, each.is_auto, extras.concurrency, extras.retries, extras.max_bad_samples
 
     if (started := crew.settings) is None or not crew.is_running():
         return settings
-    if essentials(started.extras) != essentials(settings.extras):
+    if essentials(started) != essentials(settings):
         crew.stop()
         return settings
     return replace(started, extras=settings.extras, reported_length=settings.reported_length)
@@ -189,7 +195,7 @@ def _check(settings: Settings) -> None:
             "seed cannot apply to an async iterable with no workers, which shares the global "
             "generators with the step; use num_workers=1"
         )
-    if settings.seed is not None and settings.recipe.concurrency:
+    if settings.extras.seed is not None and settings.recipe.concurrency:
         warnings.warn(
             "seed fixes only the shuffle here, because samples are read beside each other and "
             "share the global RNGs; for repeatable augmentation, draw from a generator seeded by "

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch.utils import data
@@ -27,7 +27,7 @@ from .epochs.history import History
 from .epochs.layout import serves_every_rank
 from .epochs.state import encode, of_rank
 from .iterator import LoaderIterator
-from .settings import Extras
+from .settings import Auto, Extras
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -38,7 +38,8 @@ _DECISIVE = ("transform", "seed", "max_bad_samples", "equal_steps")  # they deci
 class DataLoader(data.DataLoader[T_co]):
     """A drop-in for PyTorch's DataLoader, which gives the same batches faster.
 
-    It takes PyTorch's arguments, and these:
+    It takes PyTorch's arguments, and those below. `num_workers="auto"` finds the number as it runs,
+    and implies `seed`.
 
     Args:
         device: Where batches are delivered. None and "cuda" are resolved as each pass starts.
@@ -66,7 +67,7 @@ class DataLoader(data.DataLoader[T_co]):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -96,7 +97,7 @@ class DataLoader(data.DataLoader[T_co]):
             shuffle,
             sampler,
             batch_sampler,
-            num_workers,
+            _as_a_number(num_workers),
             collate_fn,
             pin_memory,
             drop_last,
@@ -133,6 +134,20 @@ class DataLoader(data.DataLoader[T_co]):
             super().__setattr__(name, value)
 
     @property
+    def num_workers(self) -> int:
+        """As given, or with "auto" the number at present."""
+        count: int = vars(self)["num_workers"]
+        is_scaled = isinstance(count, Auto) and "_aprefetch" in vars(self)
+        return Auto(self._aprefetch.scaler.staffing.workers) if is_scaled else count
+
+    @num_workers.setter
+    def num_workers(self, value: int | Literal["auto"]) -> None:
+        count = _as_a_number(value)
+        if "_aprefetch" in vars(self):
+            self._aprefetch.extras.checked(self.dataset, is_auto=isinstance(count, Auto))
+        vars(self)["num_workers"] = count
+
+    @property
     def collate_fn(self) -> Any:
         """As given. Reading it is how we learn that Accelerate is replacing this loader."""
         collate_fn = vars(self)["collate_fn"]
@@ -140,6 +155,7 @@ class DataLoader(data.DataLoader[T_co]):
             return collate_fn
         given = self._aprefetch.extras.given()
         decisive = [name for name in _DECISIVE if name in given]
+        decisive += ['num_workers="auto"'] * isinstance(self.num_workers, Auto)
         if lost := decisive + ["async reading"] * is_async_dataset(self.dataset):
             return accelerate.Withheld(collate_fn, given, lost)
         if lost := [name for name in given if name != "device"]:
@@ -258,7 +274,7 @@ class DataLoader(data.DataLoader[T_co]):
         return all(getattr(type(self), name) is getattr(DataLoader, name) for name in names)
 
     def _new_iterator(self, *, goes_on: bool) -> LoaderIterator:
-        if self.num_workers:
+        if self.num_workers and not isinstance(self.num_workers, Auto):
             self.check_worker_number_rationality()
         lasting = self.persistent_workers and self.num_workers > 0
         return LoaderIterator(
@@ -278,12 +294,20 @@ def core_of(loader: DataLoader[Any]) -> Core:
 
 def set_extras(loader: DataLoader[Any], **changes: Any) -> None:
     core = loader._aprefetch
-    core.extras = extras = core.extras._replace(**changes).checked(loader.dataset)
+    is_auto = isinstance(loader.num_workers, Auto)
+    core.extras = extras = core.extras._replace(**changes).checked(loader.dataset, is_auto=is_auto)
     if type(loader) is DataLoader:  # Lightning rebuilds a loader from its attributes
         vars(loader).update(extras._asdict())
     # A loop that finds `set_epoch` on the sampler may not look on the dataset.
-    if extras.seed is not None and not hasattr(loader.dataset, "set_epoch"):
+    if (extras.seed is not None or is_auto) and not hasattr(loader.dataset, "set_epoch"):
         core.note_epochs(loader)
+
+
+def _as_a_number(workers: Any) -> Any:
+    if isinstance(workers, str):
+        _checks.one_of("num_workers, if it is no number,", workers, ["auto"])
+        return Auto(1)
+    return workers
 
 
 class _AsIterable(data.IterableDataset[Any]):

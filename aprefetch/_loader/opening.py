@@ -21,6 +21,8 @@ from .epochs.sampling import Sampling
 from .making.iterables import NotRepeated
 from .making.work import Progress, Start
 from .scheduling.pooled import PooledIterable, PooledMap
+from .scheduling.scaled import ScaledMap
+from .scheduling.scaler import Scaler
 from .scheduling.supply import Delegated, LocalIterable, LocalMap, Supply
 from .scheduling.window import Window
 from .settings import Settings
@@ -35,6 +37,7 @@ class Purpose(NamedTuple):
     pin: bool = False
     on_demand: bool = False  # each batch is made as its consumer asks for it
     ahead: int = 0  # batches that the loader's own pipeline may read ahead in this process
+    scaler: Scaler | None = None  # for `num_workers="auto"`
     by_pytorch: Callable[[], Iterator[Any]] | None = None  # for a DataPipe
 
 
@@ -199,7 +202,7 @@ class Opening:
 
         def size_for(samples: int) -> int:
             if settings.num_workers or settings.recipe.concurrency:
-                return max(settings.num_workers, 1) * settings.depth(samples)
+                return max(settings.most_workers(), 1) * settings.depth(samples)
             return how.ahead
 
         self.window = Window(order, self.supply, size_for, following)
@@ -207,7 +210,9 @@ class Opening:
 
     def _supply(self, origin: Position, starts: tuple[Any, ...], told: dict[str, int]) -> None:
         settings, how = self._settings, self._how
-        if settings.num_workers:
+        if how.scaler is not None:
+            self.supply = ScaledMap(settings, self._crew, how.to_gpu, how.pin, how.scaler)
+        elif settings.num_workers:
             pooled = PooledIterable if settings.recipe.iterable else PooledMap
             self.supply, told = pooled(settings, self._crew, how.to_gpu, how.pin), {}
         else:

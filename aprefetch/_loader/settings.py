@@ -1,7 +1,9 @@
 """A loader's settings as one pass sees them. Users and frameworks change them between passes."""
 
 import contextlib
+import functools
 import math
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -12,13 +14,29 @@ from torch.utils.data import IterDataPipe, default_collate
 from .. import _checks
 from .._device.resolve import DeviceLike, check_device
 from .._frameworks.accelerate import without_skipping
-from .._sources.traits import is_async_dataset, is_iterable, reads_batches, samplers_under
+from .._sources.traits import (
+    has_state,
+    is_async_dataset,
+    is_iterable,
+    reads_batches,
+    samplers_under,
+)
 from .._sync.ranks import place
 from .._torch_private.loaders import index_sampler_of, reported_length
 from .._transport.packed import Packed
 
 _ASYNC_CONCURRENCY = 64
 _MOST_AT_ONCE = 4096
+
+
+class Auto(int):
+    """What `num_workers="auto"` reads as. A trainer that copies it to a new loader keeps "auto"."""
+
+
+@functools.cache
+def most_workers() -> int:
+    """Return the most that "auto" ever has."""
+    return max(64, os.cpu_count() or 1)
 
 
 class Extras(NamedTuple):
@@ -35,12 +53,17 @@ class Extras(NamedTuple):
     overlap_epochs: bool = False
     equal_steps: bool = False
 
-    def checked(self, dataset: Any) -> "Extras":
+    def checked(self, dataset: Any, *, is_auto: bool) -> "Extras":
+        if is_auto and (is_iterable(dataset) or has_state(dataset)):
+            raise ValueError(
+                'num_workers="auto" needs a map-style dataset with no state_dict, whose batches do '
+                f"not depend on the number of workers; give {type(dataset).__name__} a fixed number"
+            )
         check_device(self.device)
         _checks.sync_function("transform", self.transform)
         for name in ("force_overlap", "overlap_epochs", "equal_steps"):
             _checks.flag(name, getattr(self, name))
-        if self.overlap_epochs and self.seed is None:
+        if self.overlap_epochs and self.seed is None and not is_auto:
             raise ValueError("overlap_epochs needs seed, which fixes the next epoch's order")
         for name in self.given() if is_iterable(dataset) else ():
             if name in ("concurrency", "max_bad_samples", "overlap_epochs"):
@@ -107,7 +130,9 @@ class Settings:
     index_sampler: Any  # yields what one batch is made from
     skipped: int  # of its first batches, in every epoch
     generator: torch.Generator | None
-    num_workers: int
+    num_workers: int  # to begin with
+    is_auto: bool
+    seed: int | None  # the user's, or the one that "auto" has drawn
     prefetch_factor: int
     persistent: bool
     in_order: bool
@@ -118,7 +143,8 @@ class Settings:
     context: Any
 
     @classmethod
-    def of(cls, loader: Any, extras: Extras) -> "Settings":
+    def of(cls, loader: Any, extras: Extras, drawn_seed: int | None) -> "Settings":
+        is_auto = isinstance(loader.num_workers, Auto)
         dataset, collate = loader.dataset, loader.collate_fn
         iterable, is_async = is_iterable(dataset), is_async_dataset(dataset)
         (sampler, batched), skipped = index_sampler_of(loader), 0
@@ -137,7 +163,7 @@ class Settings:
             max_bad_samples=extras.max_bad_samples,
             outlasts=loader.persistent_workers or not loader.num_workers,
         )
-        if extras.seed is not None:
+        if extras.seed is not None or is_auto:
             sampler, skipped = without_skipping(sampler)
         return cls(
             recipe=recipe,
@@ -145,7 +171,9 @@ class Settings:
             index_sampler=sampler,
             skipped=skipped,
             generator=loader.generator,
-            num_workers=loader.num_workers,
+            num_workers=int(loader.num_workers),
+            is_auto=is_auto,
+            seed=drawn_seed if is_auto and extras.seed is None else extras.seed,
             prefetch_factor=2 if loader.prefetch_factor is None else loader.prefetch_factor,
             persistent=loader.persistent_workers and loader.num_workers > 0,
             in_order=loader.in_order,
@@ -156,9 +184,11 @@ class Settings:
             context=loader.multiprocessing_context,
         )
 
-    @property
-    def seed(self) -> int | None:
-        return self.extras.seed
+    def most_workers(self) -> int:
+        return most_workers() if self.is_auto else self.num_workers
+
+    def draws_its_seed(self) -> bool:
+        return self.is_auto and self.extras.seed is None
 
     def samplers(self) -> list[Any]:
         return samplers_under(self.index_sampler)
@@ -190,7 +220,7 @@ class Settings:
         if count == self.num_workers:
             return self
         recipe = replace(self.recipe, outlasts=False)
-        return replace(self, recipe=recipe, num_workers=count, persistent=False)
+        return replace(self, recipe=recipe, num_workers=count, persistent=False, is_auto=False)
 
     def length(self) -> int | None:
         """Return the batches in an epoch, where the sampler knows."""

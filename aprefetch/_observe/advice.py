@@ -49,13 +49,14 @@ def advise(evidence: Evidence, source: Source, options: Limits) -> str:
     if evidence.batches < 2:
         return "Too few batches have been delivered to tell."
     loader = source.value if isinstance(source.value, DataLoader) else None
+    is_fixed = type(getattr(loader, "num_workers", None)) is int  # and not "auto"
     if evidence.bottleneck == "source":
         steps = _for_source(evidence, source, options)
     elif evidence.bottleneck == "transfer":
         steps = _for_transfer(evidence, options)
     elif evidence.held_up:
         steps = ["A slower member of the fan holds this one up; mode='first_free' would not."]
-    elif loader is not None and loader.num_workers > max(usable_cores(), 2):
+    elif loader is not None and is_fixed and loader.num_workers > max(usable_cores(), 2):
         steps = [
             "Batches are ready in time. Unless the dataset waits on I/O, try fewer than "
             f"{loader.num_workers} workers: they share {usable_cores()} cores with the step."

@@ -35,15 +35,37 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """Return the bytes left under the machine's limit and the container's, which psutil ignores."""
-    free = psutil.virtual_memory().available
+    return _memory(root)[0]
+
+
+def spare_memory(root: Path = Path("/")) -> int:
+    """Return what may be taken while a tenth of the limit, or at most 8 GiB, stays free."""
+    free, limit = _memory(root)
+    return free - min(limit // 10, 2**33)
+
+
+def _memory(root: Path) -> tuple[int, int]:
+    """Return the bytes left, and the limit. That may be a container's, which psutil ignores."""
+    machine = psutil.virtual_memory()
+    free, least = machine.available, machine.total
     for folder, limit, use, cache in _MEMORY_FILES:
         for group in _cgroups(root, folder):
             with contextlib.suppress(OSError, ValueError):
-                left = int((group / limit).read_text()) - int((group / use).read_text())
+                most = int((group / limit).read_text())
+                left = most - int((group / use).read_text())
                 details = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-                free = min(free, left + int(details.get(cache, 0)))
-    return max(free, 0)
+                free, least = min(free, left + int(details.get(cache, 0))), min(least, most)
+    return max(free, 0), least
+
+
+def anonymous_memory(pid: int) -> int:
+    """Return a process's share of the pages that no file backs, or 0 off Linux.
+
+    A page that a fork has copied counts in full. The plain resident size would not change then.
+    """
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as lines:
+        return next((1024 * int(x.split()[1]) for x in lines if x.startswith(b"Pss_Anon:")), 0)
+    return 0
 
 
 def memory_of(pids: Iterable[int | None]) -> int | None:

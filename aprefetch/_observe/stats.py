@@ -38,6 +38,8 @@ class Stats:
     sample: dict[str, float] = field(default_factory=dict, hash=False)  # its mean time, by part
     store_wait: float = 0.0  # shares of that time
     core_wait: float = 0.0
+    worker_memory: tuple[int, ...] = ()  # each one's anonymous bytes
+    scaling: tuple[str, ...] = ()  # what `num_workers="auto"` has done, and why
 
     def __str__(self) -> str:
         if not self.batches:
@@ -62,6 +64,15 @@ class Stats:
             parts = ", ".join(f"{name} {_duration(time)}" for name, time in self.sample.items())
             waits = f"{self.store_wait:.0%} waiting for a store and {self.core_wait:.0%} for a core"
             lines.append(f"per sample: {parts}; {waits}")
+        if any(self.worker_memory):
+            count, total, most = (
+                len(self.worker_memory),
+                sum(self.worker_memory),
+                max(self.worker_memory),
+            )
+            memory = f"{total / 2**20:.0f} MiB of anonymous memory, at most {most / 2**20:.0f} each"
+            lines.append(f"workers: {count}, with {memory}")
+        lines += [f"scaling: {decision}" for decision in self.scaling[-3:]]
         return "".join(f"{line}\n" for line in lines)
 
 
@@ -129,7 +140,7 @@ def summarize(
         transform=totals["transform"],
         step=max(elapsed - totals["wait"], 0.0),
         bottleneck=bottleneck,
-        advice=advise(evidence, source, options),
+        advice=" ".join(filter(None, [advise(evidence, source, options), source.caution()])),
         **source.findings(),
     )
 

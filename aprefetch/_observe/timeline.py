@@ -29,7 +29,16 @@ class Level(NamedTuple):
     queued: int
 
 
-Recording: TypeAlias = deque[Span | Level]
+class Decision(NamedTuple):
+    """A change that aprefetch has made by itself."""
+
+    track: str
+    time: float
+    what: str
+    why: str
+
+
+Recording: TypeAlias = deque[Span | Level | Decision]
 recordings: list[Recording] = []  # one per open `trace`
 
 
@@ -37,7 +46,7 @@ def watched() -> bool:
     return bool(recordings or nvtx.UNDER_NSIGHT or PROFILER_STATE.get(PROFILER_FLAG))
 
 
-def record(event: Span | Level) -> None:
+def record(event: Span | Level | Decision) -> None:
     for recording in tuple(recordings):
         recording.append(event)
 

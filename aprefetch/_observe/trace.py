@@ -53,6 +53,10 @@ def _chrome_events(recording: timeline.Recording, origin: float) -> Iterator[dic
             tid = tracks[event.track] = len(tracks) + 1
             name = {"name": event.track}
             yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": name}
+        if isinstance(event, timeline.Decision):
+            place = {"pid": pid, "tid": tracks[event.track], "ts": (event.time - origin) * 1e6}
+            yield {"ph": "i", "name": event.what, "args": {"why": event.why}} | place
+            continue
         yield {
             "ph": "X",
             "name": event.stage,

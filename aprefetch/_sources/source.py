@@ -74,6 +74,10 @@ class Source:
         """Return how to make it faster, where only this kind of source can tell."""
         return None
 
+    def caution(self) -> str | None:
+        """Return advice that holds whichever stage is the slowest."""
+        return None
+
     def findings(self) -> dict[str, Any]:
         """Return the fields of `Stats` that only this kind of source can fill."""
         return {}

@@ -43,11 +43,16 @@ def can_map() -> bool:
 def can_share(pid: int) -> bool:
     """Tell whether this process can make nameless files that another can open through /proc."""
     try:
-        os.close(_checked(_libc.memfd_create(b"aprefetch", 1)))
+        os.close(memory_file())
         is_ours = os.readlink("/proc/self") == str(pid)
         return is_ours and _libc.prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1  # changing user clears it
     except (OSError, AttributeError):
         return False
+
+
+def memory_file() -> int:
+    """Return the descriptor of a new, nameless file in memory. It is closed on exec."""
+    return _checked(_libc.memfd_create(b"aprefetch", 1))
 
 
 def _checked(result: int) -> int:
@@ -83,7 +88,7 @@ class Slot:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         if not can_share(os.getpid()):  # any longer
             raise OSError(errno.EPERM, os.strerror(errno.EPERM))
-        descriptor = _checked(_libc.memfd_create(b"aprefetch", 1))  # closed on exec
+        descriptor = memory_file()
         try:
             os.posix_fallocate(descriptor, 0, _HEADER + size)  # or a shortage is a later SIGBUS
             slot = cls(size, descriptor)

@@ -26,7 +26,7 @@ class Candidate(NamedTuple):
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Candidate":
         return cls(
-            loader.num_workers,
+            int(loader.num_workers),  # even if it is "auto"
             loader.prefetch_factor or 2,
             loader.persistent_workers,
             loader.pin_memory,

@@ -39,6 +39,7 @@ class History:
     epoch_was_set = False
     lasting_seed: int | None = None  # of a loaded state's persistent workers, until they start
     global_rng: Any = None  # stands in for torch's, after a load that did not restore it
+    drawn_seed: int | None = None  # which `num_workers="auto"` implies
     _ledger: Ledger | None = None
     _older: Ledger | None = None  # a pass that was open when that one began
     _workers_seed: int | None = None  # of the persistent workers that run
@@ -74,6 +75,16 @@ class History:
                 f"{self.resume.epoch}; start your loop at state['epoch']"
             )
 
+    def draw_seed(self, settings: Settings) -> None:
+        """Draw the one that "auto" implies, once, as PyTorch draws its base seed."""
+        if settings.draws_its_seed() and self.drawn_seed is None:
+            self.notice_restored_rng()
+            with self.drawing():
+                self.drawn_seed = rngs.draw_base_seed(settings.generator)
+            if self.resume is not None:
+                layout = self.resume.layout | {"seed": self.drawn_seed}
+                self.resume = self.resume._replace(layout=layout)
+
     def has_run(self) -> bool:
         """Tell whether a pass came before the last one to begin."""
         return bool(self._has_run)
@@ -103,6 +114,7 @@ class History:
         self.resume, self._ledger, self._older, self.asked_for = position, None, None, None
         self._has_run |= bool(position.epoch or position.has_begun())
         self.global_rng = position.global_rng
+        self.drawn_seed = position.layout.get("seed") if settings.draws_its_seed() else None
         self.epoch_was_set = position.epoch_was_set
         self.lasting_seed = self._workers_seed = position.base_seed if settings.persistent else None
 
@@ -150,6 +162,7 @@ class History:
     def for_copy(self, settings: Settings) -> "History":
         """Return what a copy of the loader starts with. A pass that is under way counts as over."""
         copy = History()
+        copy.drawn_seed = self.drawn_seed
         if self._ledger or self.resume or self.asked_for is not None:
             copy.resume = self.position(settings, 0)
             copy.global_rng, copy.epoch_was_set = self.global_rng, self.epoch_was_set

@@ -49,6 +49,10 @@ def fitted(position: Position, settings: Settings, now: dict[str, Any]) -> Posit
     if position.version == 1:
         saved["batch_size"] = saved["batch_size"] or now["batch_size"]
     mid_epoch = position.has_begun() and not position.finished
+    if settings.draws_its_seed() and (saved["seed"] is not None or not mid_epoch):
+        now = now | {"seed": saved["seed"]}
+    elif settings.draws_its_seed():
+        now = now | {"seed": 'the one that num_workers="auto" implies'}
     _same(saved, now, "seed", "kind of dataset")
     is_foreign = position.rank != settings.rank()
     if _SHARDS in position.layout and mid_epoch:
@@ -104,7 +108,7 @@ def _check_other_rank(
     elif position.sampler and not isinstance(sampler, data.DistributedSampler):
         why = "its sampler's state"
     elif saved["generators"] != now["generators"] or (
-        mid_epoch and is_drawn and settings.seed is None
+        is_drawn and settings.extras.seed is None and (mid_epoch or settings.is_auto)
     ):
         why = "the generator that shuffles its samples"
     elif mid_epoch and (position.ahead or not saved["in_order"]):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from .timing import Costs
 
 NEXT = "next"  # asks an iterable dataset for a batch
-# What a worker keeps in its vitals: the sample and batch in hand, and when it last got on.
-OFFSET, TICKET, SINCE = range(3)
+# A worker's vitals: the sample and batch in hand, when it last got on, and its anonymous memory.
+OFFSET, TICKET, SINCE, MEMORY, FIRST_MEMORY = VITALS = range(5)
 
 
 class Work(NamedTuple):

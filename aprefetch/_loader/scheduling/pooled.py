@@ -63,6 +63,7 @@ class Pooled(Supply):
         task = self._next_task()
         self._tasks.remove(task)
         self._blame.note_success(task.worker)
+        self._crew.memory.look(self._settings.recipe.dataset)
         if self._pinning is not None:
             self._pinning.finish(task)
         return task

@@ -23,10 +23,11 @@ from ..._sources.workers import describe_death, one_start_at_a_time
 from ..._sync import process, stopping
 from ..._transport.link import NO_SIGPIPE, Link, Selector, keep_from_forks
 from ..._transport.receiver import Receiver
-from ..making.work import OFFSET, SINCE, TICKET, Task
+from ..making.work import OFFSET, SINCE, TICKET, VITALS, Task
 from ..settings import Recipe
 from . import process as child
 from . import stacks
+from .memory import Gauge
 
 _LIVENESS = 0.25  # seconds; a dead worker's link stays open if some other process has inherited it
 _START_UP = 60.0  # seconds, beyond the timeout, for a new process to import and set itself up
@@ -57,7 +58,7 @@ class _Worker:
     ) -> None:
         with one_start_at_a_time():
             ours, theirs = socket.socketpair()
-            self.link, self.vitals = Link(ours), context.RawArray("d", 3)
+            self.link, self.vitals = Link(ours), context.RawArray("d", len(VITALS))
             self.vitals[SINCE] = monotonic() + _START_UP
             pair: Any = socket.socketpair() if shows_stacks else (None, None)
             self.stacks, dumps = pair
@@ -90,6 +91,7 @@ class Pool:
 
     def __init__(self, recipe: Recipe, context: Any, *, shows_stacks: bool) -> None:
         self.lost: dict[int, Lost] = {}
+        self.slept = 0.0  # seconds that `poll` has waited
         self._shows_stacks = shows_stacks
         self._recipe, self._context = recipe, context or torch.multiprocessing
         self._pid = os.getpid()
@@ -115,6 +117,14 @@ class Pool:
     def loads(self) -> dict[int, int]:
         """Return how many tasks each worker has."""
         return {number: len(worker.tasks) for number, worker in self._workers.items()}
+
+    def ready(self) -> list[int]:
+        """Name those that have finished starting."""
+        now = monotonic()
+        return [number for number, each in self._workers.items() if each.vitals[SINCE] <= now]
+
+    def gauges(self) -> list[Gauge]:
+        return [Gauge(each.process.pid, each.vitals) for _, each in sorted(self._workers.items())]
 
     def began(self, number: int) -> Began | None:
         return self._workers[number].began()
@@ -196,7 +206,9 @@ class Pool:
                 with self._changing():
                     worker.link.flush()
                 timeout = min(timeout, 0.001)
+        since = perf_counter()
         ready, done = self._selector.select(min(timeout, _LIVENESS)), list[Task]()
+        self.slept += perf_counter() - since
         was_changing, self._is_changing = self._is_changing, True
         for key, _ in ready:
             if key.data is None:

@@ -6,6 +6,7 @@ the worker.
 
 import contextlib
 import gc
+import os
 import selectors
 import socket
 import sys
@@ -13,11 +14,12 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from queue import SimpleQueue
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any, NamedTuple
 
 import torch
 
+from ..._observe.machine import anonymous_memory
 from ..._sources.reader import Interrupted
 from ..._sync import process, stopping
 from ..._sync.threads import Jobs
@@ -26,11 +28,12 @@ from ..._transport.link import Link, Selector
 from ..._transport.sender import Sender
 from ..epochs.rngs import seed_worker
 from ..making.makers import maker_for
-from ..making.work import OFFSET, SINCE, TICKET, Outcome, RemoteError
+from ..making.work import FIRST_MEMORY, MEMORY, OFFSET, SINCE, TICKET, Outcome, RemoteError
 from ..settings import Recipe
 from . import stacks
 
 CALL_OFF = "call off"
+_WEIGHING = 0.004  # the share of a worker's time that measuring its memory may take
 CTRL_C = 130  # the exit code after one
 
 
@@ -76,6 +79,7 @@ class _Serving:
         self._jobs = Jobs()
         self._sending = threading.Lock()
         self._flushing = False
+        self._weigh_at = monotonic() + 0.05  # not while its first batches are awaited
         self._alone = threading.Semaphore(0)
         self._failure: RemoteError | None = None
         try:
@@ -104,8 +108,17 @@ class _Serving:
                 self._vitals[SINCE], self._vitals[TICKET] = monotonic(), 0
                 if getattr(order, "careful", False):
                     self._alone.release()
+                if self._vitals[SINCE] > self._weigh_at:
+                    self._weigh()
         finally:
+            self._weigh()
             maker.close()
+
+    def _weigh(self) -> None:
+        since, vitals = thread_time(), self._vitals
+        vitals[MEMORY] = anonymous_memory(os.getpid())
+        vitals[FIRST_MEMORY] = vitals[FIRST_MEMORY] or vitals[MEMORY]
+        self._weigh_at = monotonic() + max((thread_time() - since) / _WEIGHING, 0.1)
 
     def _orders(self) -> Iterator[tuple[int, Any]]:
         orders: deque[tuple[int, Any]] = deque()

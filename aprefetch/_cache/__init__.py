@@ -1,0 +1,1 @@
+"""Memory that all workers share: `Cache` and `SharedList`."""
