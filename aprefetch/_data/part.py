@@ -1,6 +1,9 @@
 """What `Shards`, `mix` and `chunk_tokens` share: the epoch, the state, and how they nest."""
 
 import copy
+import inspect
+import os
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -80,6 +83,7 @@ class PartWithState(Part[T_co]):
 
     _loaded: tuple[Seat, Any] | None = None  # for the next pass
     _latest: tuple[Seat, Callable[[], Any]] | None = None
+    _passes: tuple[tuple[int, weakref.ref[Any]], ...] = ()  # that may be open, with their processes
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the next pass, also in persistent workers and in the datasets inside."""
@@ -99,12 +103,18 @@ class PartWithState(Part[T_co]):
         opened, signature = self.__aprefetch_open__(seat, position), self._signature
         where = opened.position
         self._latest = seat, where
+        self._passes = (*filter(_is_open, self._passes), (os.getpid(), weakref.ref(opened.samples)))
         return Samples(opened.samples, lambda: _state(signature, seat, where()))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position of this process's latest pass. A loader saves it for each worker."""
         if self._loaded is not None:
             return _state(self._signature, *self._loaded)
+        if any(map(_is_open, self._passes[:-1])):
+            raise RuntimeError(
+                "an earlier pass over this dataset is still open, so it has no one position; drop "
+                "that iterator, or make a dataset for each reader"
+            )
         seat, position = self._latest or (self._seat(), lambda: None)
         return _state(self._signature, seat, position())
 
@@ -126,7 +136,7 @@ class PartWithState(Part[T_co]):
         self._loaded = seat, copy.deepcopy(position)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_latest": None}
+        return vars(self) | {"_latest": None, "_passes": ()}
 
 
 class Nested:
@@ -149,6 +159,13 @@ class Nested:
 
     def set_epoch(self, epoch: int) -> None:
         self._part.set_epoch(epoch)
+
+
+def _is_open(noted: tuple[int, weakref.ref[Any]]) -> bool:
+    pid, samples = noted[0], noted[1]()
+    if pid != os.getpid() or samples is None:
+        return False
+    return inspect.getgeneratorstate(samples) != inspect.GEN_CLOSED
 
 
 def _iterates_as_ours(dataset: Any) -> bool:

@@ -2,14 +2,20 @@
 
 import os
 import random
+from collections.abc import Callable, Generator
+from contextlib import closing
 from multiprocessing import RawValue
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import get_worker_info
 
 from .._frameworks import accelerate
-from .._sync.ranks import place
+from .._sync.ranks import is_distributed, place
+
+T = TypeVar("T")
+# Our worker is told of each sample that is skipped, since a long skip is no hang.
+skip_listeners: list[Callable[[], None]] = []
 
 
 class Seat(NamedTuple):
@@ -31,6 +37,7 @@ class Seating:
 
     def __init__(self, epoch: int = 0) -> None:
         self._epoch, self._pid = RawValue("q", epoch), os.getpid()
+        self._maker: int | None = self._pid
         self._spawned_by: tuple[int, int] | None = None
 
     def epoch(self) -> int:
@@ -44,13 +51,46 @@ class Seating:
     def seat(self) -> Seat:
         if (info := get_worker_info()) is None:
             return Seat(self.epoch(), *ranks_to_split_by(), 0, 1)
-        ranks = self._spawned_by or ranks_to_split_by()
-        return Seat(self.epoch(), *ranks, info.id, info.num_workers)
+        return Seat(self.epoch(), *self._workers_rank(), info.id, info.num_workers)
+
+    def _workers_rank(self) -> tuple[int, int]:
+        if is_distributed():  # first, since a rank too may have been spawned with this dataset
+            return ranks_to_split_by()
+        if self._maker == os.getpid() and os.environ.get("WORLD_SIZE", "1") != "1":
+            raise RuntimeError(
+                "this dataset was made in a worker that does not know its rank, so all ranks "
+                "would get the same samples; make it before the loader starts, as in __init__"
+            )
+        return self._spawned_by or (0, 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen() is None:  # a copy has an epoch of its own
             return Seating, (self.epoch(),)
-        return Seating, (), vars(self) | {"_spawned_by": ranks_to_split_by()}
+        return Seating, (), vars(self) | {"_maker": None, "_spawned_by": ranks_to_split_by()}
+
+
+def as_the_only_worker(samples: Generator[T, None, None]) -> Generator[T, None, None]:
+    """Hugging Face and webdataset would split by worker again, and drop the others' shares."""
+    if (info := get_worker_info()) is None or info.num_workers == 1:
+        return samples
+
+    def pose(worker: int, workers: int) -> None:
+        object.__setattr__(info, "id", worker)  # it is frozen
+        object.__setattr__(info, "num_workers", workers)
+
+    def posing(real: tuple[int, int]) -> Generator[T, None, None]:
+        with closing(samples):
+            while True:
+                pose(0, 1)
+                try:
+                    sample = next(samples)
+                except StopIteration:
+                    return
+                finally:
+                    pose(*real)
+                yield sample
+
+    return posing((info.id, info.num_workers))
 
 
 def ranks_to_split_by() -> tuple[int, int]:

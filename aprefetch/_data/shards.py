@@ -15,9 +15,10 @@ from .._batch.digest import digest_of
 from .._errors import naming
 from .opening import opened
 from .part import PartWithState, Samples
-from .seat import Seat
+from .seat import Seat, as_the_only_worker, skip_listeners
 
 T = TypeVar("T")
+_FEWER = "there are fewer samples than when this was saved"
 
 
 class Shards(PartWithState[T]):
@@ -73,8 +74,7 @@ class Shards(PartWithState[T]):
                 while shard < len(order):
                     with naming(f"the shard {order[shard]!s:.200}"):
                         samples = next(readers)
-                        if sum(1 for _ in islice(samples, offset)) < offset:
-                            raise ValueError("there are fewer samples than when this was saved")
+                        _skip(samples, offset)
                         for sample in samples:
                             offset += 1
                             if (offset - 1) % step == first:
@@ -83,9 +83,11 @@ class Shards(PartWithState[T]):
 
         def in_runs() -> Iterator[T]:
             nonlocal start, run, given
-            with closing(in_order()) as samples:
+            with closing(as_the_only_worker(in_order())) as samples:
                 following = list[T]()
                 while current := [*following, *islice(samples, self._shuffle - len(following))]:
+                    if given >= len(current):
+                        raise ValueError(_FEWER)
                     following, is_resumed = [], given > 0
                     current = _shuffled(current, seat.random(self._seed, run))[given:][::-1]
                     while current:
@@ -102,7 +104,16 @@ class Shards(PartWithState[T]):
 
         if self._shuffle:
             return Samples(in_runs(), lambda: (*start, run, given))
-        return Samples(in_order(), lambda: (shard, offset, 0, 0))
+        return Samples(as_the_only_worker(in_order()), lambda: (shard, offset, 0, 0))
+
+
+def _skip(samples: Iterator[Any], count: int) -> None:
+    for _ in islice(samples, count):
+        count -= 1
+        for listener in skip_listeners:
+            listener()
+    if count:
+        raise ValueError(_FEWER)
 
 
 def _share(
@@ -123,4 +134,6 @@ def _shuffled(items: list[T], generator: random.Random) -> list[T]:
 def _name_of(shard: Any) -> Any:
     if isinstance(shard, str | os.PathLike):
         return os.fsdecode(shard)
+    if isinstance(shard, slice | range):
+        return repr(shard)
     return [*map(_name_of, shard)] if isinstance(shard, tuple) else digest_of(shard)

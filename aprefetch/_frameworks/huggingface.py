@@ -4,7 +4,8 @@ from typing import Any
 
 
 def is_stream(dataset: Any) -> bool:
-    return any(kind.__module__ == "datasets.iterable_dataset" for kind in type(dataset).__mro__)
+    names = ((kind.__module__, kind.__name__) for kind in type(dataset).__mro__)
+    return ("datasets.iterable_dataset", "IterableDataset") in names
 
 
 def forget_loaded_state(dataset: Any) -> None:

@@ -51,6 +51,8 @@ class LoaderIterator:
         assert running is not None
         steps = None if running.has_finished() else running.steps
         try:
+            if steps and not steps.has_begun():
+                steps.begin()
             if not (steps and steps.held):
                 batch = END if running.has_finished() else route.next()
         except Exception:
@@ -76,6 +78,8 @@ class LoaderIterator:
             raise TypeError("this iterator is for a plain `for`; use `async for` on the loader")
         steps = None if running.has_finished() else running.steps
         try:
+            if steps and not steps.has_begun():
+                await _off_the_loop(steps.begin)
             if not (steps and steps.held):
                 batch = END if running.has_finished() else await route.next_async()
         except Exception:

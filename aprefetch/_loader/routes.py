@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 from .._batch.tree import size_of
@@ -109,8 +110,13 @@ class Piped:
         return self._settle(batch, [])
 
     def in_hand(self) -> int | None:
-        tasks = (task for group in list(self._feed.groups) for task in list(group))
-        return count_good(tasks) if self._reads_ahead else None
+        if not self._reads_ahead:
+            return None
+        count = count_good(task for group in list(self._feed.groups) for task in list(group))
+        if self._running.settings.extras.transform is None:
+            return count
+        ready = list(self._lane.queue.ready)[:count]  # until it has run, the transform may raise
+        return len(list(takewhile(lambda parcel: not parcel.late and parcel.error is None, ready)))
 
     def drop_the_rest(self) -> None:
         self.meter.batches -= 1

@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import itertools
 import os
+import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +21,10 @@ from .ranks import place
 _numbers = itertools.count()  # ranks first use their ballots in the same order
 # Freeing a group waits for its votes, and another rank may never cast its own.
 _groups: list[tuple["weakref.ref[Ballot]", int, Any, deque["Vote"]]] = []
+# A vote that nobody waits for may meet its match only in the next pass, hours later.
+_FOR_EVER = timedelta(days=20)
+_SLICE = 0.1  # seconds, between two looks for a signal or an interruption
+_LOST = "equal_steps has lost another rank, which has died or stopped answering"
 
 
 class Vote:
@@ -28,6 +34,7 @@ class Vote:
         self._numbers, options = np.array(numbers, np.int64), dist.AllreduceOptions()
         self._tensor = torch.from_numpy(self._numbers)
         options.reduceOp = dist.ReduceOp(dist.ReduceOp.MIN)
+        options.timeout = _FOR_EVER
         self._work = group.allreduce([self._tensor], options)
 
     def wait(self, seconds: float) -> bool:
@@ -37,13 +44,21 @@ class Vote:
                 self._work.wait(timedelta(seconds=seconds))
         return bool(self._work.is_completed())
 
+    def wait_for_ranks(self, is_interrupted: Callable[[], bool]) -> bool:
+        """Return whether the vote is over, or raise after PyTorch's default timeout."""
+        due = time.monotonic() + dist.default_pg_timeout.total_seconds()
+        while not self.wait(_SLICE):
+            if is_interrupted():
+                return False
+            if time.monotonic() > due:
+                raise RuntimeError(_LOST)
+        return True
+
     def result(self) -> list[int]:
         try:
             self._work.wait()
         except RuntimeError as error:
-            raise RuntimeError(
-                "equal_steps has lost another rank, which has died or stopped answering"
-            ) from error
+            raise RuntimeError(_LOST) from error
         return self._numbers.tolist()  # type: ignore[no-any-return]
 
 
@@ -51,12 +66,12 @@ class Ballot:
     """One loader's votes. Those of different ranks meet in the order in which they are cast."""
 
     def __init__(self) -> None:
-        self.passes = 0  # that have voted
+        self._passes = 0
         self._group: Any = None
         self._votes: deque[Vote] = deque()
 
-    def cast(self, numbers: list[int]) -> Vote:
-        """The first waits for the other ranks."""
+    def begin_pass(self) -> int:
+        """Return its number. The first waits for the other ranks."""
         if self._group is None:
             _groups[:] = [each for each in _groups if not _is_spent(*each)]
             c10d: Any = dist
@@ -64,6 +79,10 @@ class Ballot:
             store = c10d.PrefixStore(f"aprefetch/{next(_numbers)}", store)
             self._group = dist.ProcessGroupGloo(store, *place(), dist.default_pg_timeout)
             _groups.append((weakref.ref(self), os.getpid(), self._group, self._votes))
+        self._passes += 1
+        return self._passes
+
+    def cast(self, numbers: list[int]) -> Vote:
         while self._votes and self._votes[0].wait(0):
             self._votes.popleft()
         self._votes.append(Vote(self._group, numbers))

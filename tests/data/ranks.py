@@ -7,7 +7,9 @@ import random
 import signal
 import sys
 import tempfile
+import threading
 import warnings
+from datetime import timedelta
 from itertools import islice
 
 import pytest
@@ -16,6 +18,7 @@ import torch.distributed as dist
 
 import aprefetch
 from aprefetch import BucketSampler, DataLoader, Shards
+from aprefetch._sync.ballot import Ballot
 from aprefetch._sync.ranks import gathered
 
 from .shards import Faults, cut, flat, read
@@ -111,6 +114,49 @@ def equal_steps(rank, ranks):
         assert len(steps(make(Shards(cut([9, 4]), read), options | {"batch_size": 1}))) in range(
             2, 5
         )
+
+
+def errors_on_one_rank(rank, ranks):
+    for workers in (0, 1):
+        dataset = Fails(3, 0 if rank else None)
+        loader = DataLoader(dataset, num_workers=workers, equal_steps=True)
+        with pytest.raises(KeyError) if rank else contextlib.nullcontext():
+            assert not list(loader)
+        dist.barrier()
+        dataset.at = None
+        assert len(steps(loader)) == 3
+
+    def transform(batch):
+        if batch.item() == 2:
+            is_ahead.set()
+        return Fails(9, 2 if rank else None)[batch.item()]
+
+    is_ahead, count = threading.Event(), 0
+    loader = DataLoader(range(9), transform=transform, force_overlap=True, equal_steps=True)
+    with contextlib.suppress(KeyError):
+        for _ in loader:
+            count += 1
+            is_ahead.wait()
+    assert gathered(count) == [2] * ranks
+
+    dist.barrier()
+    dist.default_pg_timeout, usual = timedelta(seconds=3), dist.default_pg_timeout
+    (ballot := Ballot()).begin_pass()
+    if rank:  # a vote outlasts the wait for it, as one does that is left over from a pass
+        with pytest.raises(RuntimeError, match="stopped answering"):
+            (vote := ballot.cast([rank])).wait_for_ranks(bool)
+    dist.barrier()
+    dist.default_pg_timeout = usual
+    assert (vote if rank else ballot.cast([rank])).result() == [0]
+
+
+def spawned_with_a_dataset(rank, shards, file):
+    dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
+    for context in ("fork", "spawn"):
+        got = flat(DataLoader(shards, num_workers=1, multiprocessing_context=context))
+        assert got == list(range(3 * rank, 3 * rank + 3)), context
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 async def count_async(loader):

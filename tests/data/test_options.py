@@ -3,6 +3,7 @@
 import pickle
 import random
 import tempfile
+import time
 from itertools import count, islice
 
 import pytest
@@ -63,6 +64,72 @@ def test_the_generators_are_part_of_the_state(dataset, workers):
     assert [head + rows(resumed), rows(resumed)] == [rows(whole), rows(whole)]
 
 
+def test_a_read_that_shares_its_generator_with_the_step_is_exact_or_refused():
+    def make():
+        return DataLoader(Shards([0], lambda _: (n for n in range(99) if random.random() < 0.6)), 2)
+
+    seed_everything(0)
+    whole = flat(make())
+    seed_everything(0)
+    head, resumed = flat(islice(loader := make(), 4)), make()
+    resumed.load_state_dict(loader.state_dict())
+    try:
+        assert head + flat(resumed) == whole
+    except RuntimeError as error:
+        assert "pass seed=" in str(error)
+
+
+class Wrapper(data.IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+        self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+    def __iter__(self):
+        return (sample for sample in self.inner)
+
+
+def test_two_passes_over_one_dataset_do_not_lend_each_other_a_position():
+    def make():
+        shards = Shards(cut([20] * 4), read, shuffle=7)
+        return DataLoader(mix([Wrapper(shards), Wrapper(shards)], [1, 2]), 4)
+
+    head, resumed = flat(islice(loader := make(), 3)), make()
+    resumed.load_state_dict(loader.state_dict())
+    assert head + flat(resumed) == flat(make())
+
+    shards = Shards(cut([20]), read)
+    head = flat(islice(batches := iter(loader := DataLoader(Wrapper(shards), 4)), 3))
+    next(iter(shards))
+    with pytest.raises(RuntimeError, match="still open"):
+        shards.state_dict()
+    (resumed := DataLoader(Wrapper(Shards(cut([20]), read)), 4)).load_state_dict(
+        loader.state_dict()
+    )
+    assert flat(resumed) == flat(batches)
+
+
+def test_a_read_sees_itself_as_the_only_worker():
+    def splits(shard):
+        info = data.get_worker_info()
+        return islice(read(shard), info.id, None, info.num_workers)
+
+    def collate(samples):
+        return samples, data.get_worker_info().num_workers
+
+    batches = list(DataLoader(Shards(cut([4] * 4), splits), 4, num_workers=2, collate_fn=collate))
+    assert batches == [([*range(n, n + 4)], 2) for n in range(0, 16, 4)]
+
+
+def test_a_long_skip_is_no_hang():
+    def make(pause):
+        shards = Shards([0], lambda _: (time.sleep(pause) or n for n in range(80)))
+        return DataLoader(shards, 2, num_workers=1, timeout=3, retries=1)
+
+    list(islice(loader := make(0), 39))
+    (resumed := make(0.05)).load_state_dict(loader.state_dict())
+    assert flat(resumed) == [78, 79]
+
+
 def failing(kind, faults):
     class Failing(kind):
         def __iter__(self):
@@ -92,6 +159,34 @@ def test_an_error_that_stays_is_raised_after_the_batches_before_it(workers):
     assert flat(islice(batches, 2)) == [0, 1, 2, 3]
     with pytest.raises(OSError, match="cut short, in the shard a"):
         next(batches)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("at", [1, 10])
+def test_a_state_saved_after_an_error_goes_on_with_the_batch_that_failed(tmp_path, workers, at):
+    def make():
+        return DataLoader(Shards(cut([6] * 4), Faults(tmp_path, [at]).read), 3, num_workers=workers)
+
+    got, loader, resumed = [], make(), make()
+    with pytest.raises(ConnectionError):
+        for batch in loader:
+            got += batch.tolist()
+    resumed.load_state_dict(loader.state_dict())
+    assert sorted(got + flat(resumed)) == list(range(24))
+
+
+@pytest.mark.parametrize(("how", "workers"), [("raises", 0), ("raises", 1), ("dies", 1)])
+def test_a_failure_while_a_resume_replays_is_retried_or_named(tmp_path, how, workers):
+    def make(samples, retries):
+        dataset = failing(Sharded, Faults(tmp_path, samples, how))
+        return DataLoader(dataset, 3, num_workers=workers, retries=retries)
+
+    head = flat(islice(loader := make([], 0), 4))
+    (resumed := make([5], 1)).load_state_dict(loader.state_dict())
+    assert head + flat(resumed) == list(range(40))
+    (resumed := make([6], 0)).load_state_dict(loader.state_dict())
+    with pytest.raises((ConnectionError, RuntimeError), match=r"went away|signal 9"):
+        list(resumed)
 
 
 @pytest.mark.parametrize("at", [1, 7])
@@ -211,6 +306,13 @@ class TestOtherLibraries:
         head, resumed = list(islice(loader := make(), 9)), make()
         resumed.load_state_dict(loader.state_dict())
         assert head + list(resumed) == list(make())
+
+    def test_a_hugging_face_stream_is_read_whole_as_a_shard_or_a_column(self):
+        stream = self.stream(int, shuffles=False)
+        shards = Shards([0, 1], lambda _: stream["x"])
+        assert sorted(flat(DataLoader(shards, 4, num_workers=2))) == sorted([*range(40)] * 2)
+        column = stream.map(lambda row: {"x": [row["x"]]})["x"]
+        assert flat(chunk_tokens(column, 4)) == list(range(40))
 
     def test_webdataset_is_seeded_and_retried(self, tmp_path):
         import webdataset

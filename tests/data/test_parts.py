@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
-from aprefetch import Shards, chunk_tokens, mix
+from aprefetch import DataLoader, Shards, chunk_tokens, mix
 from aprefetch._data.seat import Seat
 
 from ..loader.datasets import Sharded, Stateful
@@ -90,6 +90,18 @@ def test_set_epoch_reaches_pytorchs_persistent_workers(context):
     shards = Shards(cut([5] * 5), read, shuffle=8)
     first, second = epochs(persistent_workers=True, multiprocessing_context=context)
     assert [first, second] == epochs() and first != second and sorted(first) == list(range(25))
+
+
+def test_shards_made_in_a_worker_that_knows_no_rank_are_refused(monkeypatch):
+    class Late(data.IterableDataset):
+        def __iter__(self):
+            return iter(Shards(cut([2]), read))
+
+    loader = DataLoader(Late(), num_workers=1, multiprocessing_context="fork")
+    assert flat(loader) == [0, 1]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="does not know its rank"):
+        list(loader)
 
 
 @pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
@@ -173,6 +185,8 @@ def test_a_state_that_does_not_fit_is_refused():
     state = shards.state_dict()
     with pytest.raises(ValueError, match="other shards"):
         Shards(cut([4, 5]), read).load_state_dict(state)
+    with pytest.raises(ValueError, match="other shards"):
+        Shards([slice(1)], read).load_state_dict(Shards([slice(2)], read).state_dict())
     with pytest.raises(ValueError, match="rank 0 of 2 ranks"):
         shards.load_state_dict(state | {"ranks": 2})
     with pytest.raises(ValueError, match="own state_dict"):
@@ -180,6 +194,10 @@ def test_a_state_that_does_not_fit_is_refused():
     (shorter := Shards(cut([4, 4]), lambda _: [0])).load_state_dict(state)
     with pytest.raises(ValueError, match="would discard"):
         shorter.set_epoch(1)
+    with pytest.raises(ValueError, match="fewer samples"):
+        list(shorter)
+    list(islice(shards := Shards([0], lambda _: range(9), shuffle=9), 5))
+    (shorter := Shards([0], lambda _: range(3), shuffle=9)).load_state_dict(shards.state_dict())
     with pytest.raises(ValueError, match="fewer samples"):
         list(shorter)
 

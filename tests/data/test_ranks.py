@@ -4,8 +4,13 @@ import contextlib
 import socket
 
 import pytest
+import torch
+
+from aprefetch import Shards
 
 from ..helpers import start_python
+from .ranks import spawned_with_a_dataset
+from .shards import cut, read
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -22,10 +27,18 @@ def on_ranks(name, ranks, folder):
         return [each.returncode for each in processes], "\n".join(outputs)
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("each_sample_once", 3), ("equal_steps", 2)])
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("each_sample_once", 3), ("equal_steps", 2), ("errors_on_one_rank", 2)]
+)
 def test_on_ranks(tmp_path, name, ranks):
     codes, output = on_ranks(name, ranks, tmp_path)
     assert not any(codes), output
+
+
+def test_shards_that_were_made_before_the_ranks_were_spawned(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
+    arguments = Shards(cut([3, 3]), read), tmp_path / "store"
+    torch.multiprocessing.spawn(spawned_with_a_dataset, arguments, nprocs=2)
 
 
 def test_a_rank_that_dies_gives_the_others_an_error(tmp_path):

@@ -3,9 +3,11 @@
 import contextlib
 import time
 from collections.abc import MutableSequence
+from functools import partial
 from typing import Any
 
 from ..._batch.digest import digest_of
+from ..._data.seat import skip_listeners
 from ..._frameworks import huggingface
 from ..._sources.reader import END, Interrupted
 from ..._sync import stopping
@@ -16,6 +18,7 @@ from ..epochs import rngs
 from ..epochs.attributes import Attributes
 from ..settings import Recipe
 from .resumable import Resumable, Spacing, Stateful
+from .retries import pauses
 from .timing import Timing
 from .work import SINCE, Outcome, Progress, Snapshot, Start
 
@@ -27,9 +30,14 @@ class NotRepeated(RuntimeError):
     def after(cls, progress: Progress) -> "NotRepeated":
         return cls(
             f"the dataset's first {progress.batches} batches are not those that it gave before, so "
-            "it cannot go on from there; make its samples depend only on the epoch, pass seed= if "
-            "it draws from the global generators, or give it state_dict and load_state_dict"
+            "it cannot go on from there; make its samples depend only on the epoch (give any "
+            "shuffle of its own a seed), pass seed= if it draws from the global generators, or "
+            "give it state_dict and load_state_dict"
         )
+
+
+def _note_life(vitals: MutableSequence[float]) -> None:
+    vitals[SINCE] = time.monotonic()  # a replay is no hang
 
 
 class IterableFetcher(Resumable[Outcome]):
@@ -54,8 +62,12 @@ class IterableFetcher(Resumable[Outcome]):
         self._size = (recipe.batch_size or 1) if recipe.batched else 1
         self._seeded, self._is_worker = seeded, seeded is not None
         self._vitals, self._is_exact = vitals, self.stateful.is_exact()
+        if self._is_worker:
+            skip_listeners[:] = [partial(_note_life, vitals)]
         self._samples: list[Any] = []  # of the batch being read
         self._read_draws = False
+        self._before_failure: bytes | None = None  # the state before the batch being read
+        self._replay_error: Exception | None = None
         self._unused: object = None  # the generators' mark, if they are as they were seeded
         self._expected = (0, 0)  # see `Start.taken`
         self._timing, self._next = timing, timing.around(next)
@@ -168,14 +180,28 @@ class IterableFetcher(Resumable[Outcome]):
                 self.follow(progress)
                 self.batches, self.digest = progress.batches, progress.digest or 0
                 self._ended = True
-            elif not self.go_to(progress):
-                raise NotRepeated.after(progress)
-            elif is_drawn_again and self._state and self._state.batches == self.batches:
-                self._held.append(self._make())  # a generator shuffles only as it is first read
+            else:
+                is_retry = start.pause > 0  # whose failure the supply counts
+                self._find(progress, 0 if is_retry else self._recipe.retries)
+                if is_drawn_again and self._state and self._state.batches == self.batches:
+                    self._held.append(self._make())  # a generator shuffles only as it is first read
         if progress.state and progress.state.own and huggingface.is_stream(self._recipe.dataset):
             if not (self._ended or self._held):  # it takes up a loaded state only as it is read
                 self._held.append(self._make())
             huggingface.forget_loaded_state(self._recipe.dataset)
+
+    def _find(self, progress: Progress, retries: int) -> None:
+        """A replay that meets an error has not shown that the dataset gives other samples."""
+        for pause in pauses(retries):
+            if self.go_to(progress):
+                return
+            if self._replay_error is None:
+                raise NotRepeated.after(progress)
+            if pause is None:
+                self._replay_error.add_note("The dataset was being read again, to find its place.")
+                raise self._replay_error
+            self._replay_error = None
+            time.sleep(pause)
 
     @contextlib.contextmanager
     def _replaying(self) -> Any:
@@ -183,7 +209,7 @@ class IterableFetcher(Resumable[Outcome]):
         try:
             yield
         finally:
-            self._is_replaying = False
+            self._is_replaying, self._replay_error = False, None
 
     def _apart_from_the_step(self) -> Any:
         return contextlib.nullcontext() if self._is_worker else rngs.Apart()
@@ -217,8 +243,9 @@ class IterableFetcher(Resumable[Outcome]):
         rngs.load(rngs.GLOBALS, (self._seeded or {}) | (saved.rngs or {}))
 
     def _read(self) -> Outcome | None:
-        self._vitals[SINCE] = time.monotonic()  # a replay is no hang
+        _note_life(self._vitals)
         made = [self._make()]
+        self._replay_error = made[0].error or self._replay_error
         return None if made[0].exhausted else made.pop()
 
     def _make(self) -> Outcome:
@@ -242,6 +269,9 @@ class IterableFetcher(Resumable[Outcome]):
             raise
         except Exception as error:
             outcome.error = error
+            if self._before_failure is not None:  # the error ends this pass, but not a resumed one
+                own = None if self._read_draws else self._before_failure
+                self._before_failure, self._on_demand = None, False
             if self._recipe.retries and not (self.batches or self._is_exact):
                 outcome.taken = len(self._samples), digest_of(self._samples)
         self._samples = []
@@ -298,12 +328,17 @@ class IterableFetcher(Resumable[Outcome]):
     def _take(self) -> tuple[list[Any], bytes | None]:
         """Return a batch's samples, and the dataset's state after them if one is due."""
         samples = self._samples
-        before = mark() if self._is_exact and self._seeded is not None else None
-        while len(samples) < self._size and (sample := self._next(self._iterator, END)) is not END:
-            samples.append(sample)
-            stopping.check()
-        # To reach a position, `read` runs again, and would then draw other numbers.
-        self._read_draws |= before is not None and mark() != before
+        before = mark() if self._is_exact else None
+        self._before_failure = self.stateful.save() if self._is_exact else None
+        try:
+            while len(samples) < self._size:
+                if (sample := self._next(self._iterator, END)) is END:
+                    break
+                samples.append(sample)
+                stopping.check()
+        finally:  # to reach a position, `read` runs again, and would then draw other numbers
+            self._read_draws |= before is not None and mark() != before
+        self._before_failure = None
         self._timing.lap("reading")
         if (own := self._own_if_due(len(samples) < self._size)) is not None:
             self._timing.lap("snapshots")

@@ -14,8 +14,6 @@ from typing import Any
 from ..._sources.reader import END, Interrupted
 from ..._sync.ballot import Ballot, Vote
 
-_SLICE = 0.1  # seconds, between two looks for a signal or an interruption
-
 
 class EqualSteps:
     """Holds each batch of one pass until all ranks are known to have one."""
@@ -27,6 +25,14 @@ class EqualSteps:
         self._vote: Vote | None = None
         self._all_look_ahead = self._is_over = self._has_left = self._is_interrupted = False
         self._lock = threading.Lock()  # a cancelled `async for` leaves its wait running
+
+    def has_begun(self) -> bool:
+        return bool(self._number)
+
+    def begin(self) -> None:
+        """Count the pass before its first batch is read, since that may raise on this rank only."""
+        with self._lock:
+            self._number = self._number or self._ballot.begin_pass()
 
     def is_settled(self) -> bool:
         """Tell whether `release` can be called with no `settle` before it."""
@@ -43,9 +49,9 @@ class EqualSteps:
             while not (self._is_over or self._given < self._agreed):
                 if self._vote is None:
                     self._cast(None if self.held[0] is END else 1 + (in_hand or 0), in_hand)
-                elif self._vote.wait(_SLICE):
+                elif self._vote.wait_for_ranks(lambda: self._is_interrupted):
                     self._count_vote()
-                elif self._is_interrupted:
+                else:
                     raise Interrupted
 
     def release(self, in_hand: Callable[[], int | None]) -> Any:
@@ -70,8 +76,6 @@ class EqualSteps:
         if self._has_left:  # which was this vote
             self._is_over = True
             return
-        if not self._number:
-            self._number = self._ballot.passes = self._ballot.passes + 1
         count, goes_on = self._given + (more or 0), more is not None
         numbers = [self._number, -self._number, count, goes_on, in_hand is not None]
         self._vote = self._ballot.cast(numbers)

@@ -29,11 +29,11 @@ class Blame:
     def judge(self, worker: int, lost: Lost, tasks: list[Task]) -> str | None:
         """Describe the death if it ends the pass. Otherwise prepare its `tasks` for another try."""
         recipe, how = self._recipe, lost.how
-        if (recipe.iterable and not recipe.retries) or any(type(t.order) is Start for t in tasks):
-            return how
         if recipe.iterable and tasks:
             tasks[0].deaths += 1
             return how if tasks[0].deaths > recipe.retries else None
+        if (recipe.iterable and not recipe.retries) or any(type(t.order) is Start for t in tasks):
+            return how
         if lost.began is None or lost.began.task not in tasks:
             self._idle_deaths[worker] += 1
             if recipe.concurrency:  # a later batch's read may have been under way
