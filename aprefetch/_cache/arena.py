@@ -168,9 +168,11 @@ class Arena:
             return header.end
 
     def _fill(self, key: bytes, offset: int, parts: Sequence[Any], length: int) -> None:
-        at, writer = offset + _ENTRY.size, self._file
-        for part in parts if writer else ():
-            writer.write(part, at)  # type: ignore[union-attr]
+        if (writer := self._file) is None:
+            return
+        at = offset + _ENTRY.size
+        for part in parts:
+            writer.write(part, at)
             at += memoryview(part).nbytes
         with self._locked() as file:
             if file is not None and offset >= self._latest.start:
@@ -211,6 +213,9 @@ def _read(file: NamelessFile, layout: struct.Struct, offset: int) -> tuple[Any, 
 def _found_again(max_bytes: int, directory: Any, name: str, way: Any) -> Arena:
     """Unpickle an arena. One that has gone, as from an earlier run, starts empty."""
     if (arena := _arenas.get(name)) is not None:
+        return arena
+    if way is None:  # it was closed, and each worker must not fill one of its own
+        (arena := Arena(max_bytes, None, name)).close()
         return arena
     if isinstance(way, tuple):
         (path, *identity), way = way, None

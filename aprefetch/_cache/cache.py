@@ -1,5 +1,6 @@
 """`Cache`: results that all workers share."""
 
+import inspect
 import os
 from collections.abc import Callable
 from typing import ParamSpec, Self, TypeVar
@@ -40,6 +41,12 @@ class Cache:
         """
         if not callable(function):
             raise TypeError(f"memoize takes a function, not {function!r:.60}")
+        if inspect.isfunction(function) and function.__code__.co_varnames[:1] == ("self",):
+            name = function.__name__
+            raise TypeError(
+                "memoize cannot decorate a method, as each object needs its own entries; write "
+                f"`self.{name} = cache.memoize(self.{name})` in __init__"
+            )
         return Memo(self._arena, function).memoized()
 
     @property

@@ -24,13 +24,24 @@ class _ValuePickler(pickle.Pickler):
             dense = value if is_dense(value) else value.resolve_conj().resolve_neg().clone()
             form = dense.dtype, tuple(dense.shape), dense.stride()
             return _tensor, (pickle.PickleBuffer(_bytes_of(dense).data), *form)
+        if _only_adds_attributes(type(value)) and is_plain(plain := undress(value)):
+            return _dressed, (plain, type(value), vars(value))
+        if type(value) is np.ndarray and not value.dtype.isnative:
+            return value.copy().__reduce_ex__(5)  # NumPy would swap the bytes of a strided one
         if type(value) is np.ndarray and not value.flags.writeable:
             return np.array(value).__reduce_ex__(5)
-        if type(value).__name__ == "DeferredImage" and "PIL.Image" in sys.modules:
+        if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
             from .._image.stored import reduced
 
             return reduced(value)
         return NotImplemented
+
+
+def _only_adds_attributes(kind: Any) -> bool:
+    if kind is torch.Tensor or not issubclass(kind, torch.Tensor) or hasattr(kind, "__slots__"):
+        return False
+    names = "__reduce_ex__", "__getstate__", "__setstate__"
+    return all(getattr(kind, name) is getattr(torch.Tensor, name) for name in names)
 
 
 def pickled(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
@@ -69,8 +80,8 @@ def _contents(value: Any, around: tuple[int, ...]) -> Any:
         return "cycle"
     if kind in (int, bool, str, bytes, bytearray, type(None)):
         return kind, value
-    if kind in (float, complex):
-        return repr(value)  # so that a NaN equals itself
+    if kind in (float, complex, np.longdouble, np.clongdouble):
+        return repr(value)  # so that a NaN equals itself, and padding does not count
     if isinstance(value, type) or kind.__name__.endswith(("function", "function_or_method")):
         return getattr(value, "__qualname__", None)
     around = (*around, id(value))
@@ -80,7 +91,7 @@ def _contents(value: Any, around: tuple[int, ...]) -> Any:
         rows = [each.to_dense() for each in (plain.unbind() if plain.is_nested else [plain])]
         return [(x.dtype, x.shape, _bytes_of(x.flatten().clone()).tobytes()) for x in rows]
     if isinstance(value, np.ndarray):
-        is_packed = not (value.dtype.hasobject or value.dtype.names)
+        is_packed = not (value.dtype.hasobject or value.dtype.names or value.dtype.char in "gG")
         return value.shape, value.tobytes() if is_packed else _contents(value.tolist(), around)
     if kind in (list, tuple):
         return kind, [_contents(part, around) for part in value]
@@ -99,6 +110,11 @@ def _contents(value: Any, around: tuple[int, ...]) -> Any:
 
 def _bytes_of(dense: torch.Tensor) -> np.ndarray:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def _dressed(plain: torch.Tensor, kind: type[torch.Tensor], state: Any) -> torch.Tensor:
+    vars(tensor := plain.as_subclass(kind)).update(state)
+    return tensor
 
 
 def _tensor(data: Any, dtype: torch.dtype, shape: Any, stride: Any) -> torch.Tensor:

@@ -24,6 +24,7 @@ from .encoding import are_alike, decode, encode
 
 _EARLY, _RARELY = 3, 1000  # each process computes its first hits again, and then one in so many
 _ROUNDS = 12  # of seeing draws in a call and none beside it, which other threads would not pass
+_HUSH = 5.0  # seconds at most, since the function may itself be waiting for another caller
 _DRAWS = "it draws from a global random generator"
 
 
@@ -34,7 +35,9 @@ class Memo:
         self._arena, self._function, self._token = arena, function, os.urandom(16)
         self._name = getattr(function, "__qualname__", type(function).__qualname__)
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self._hits = self._doubts = 0
+        self._pid = self._hits = self._doubts = 0
+        self._hushed_until = 0.0
+        self._refused: tuple[int, str] | None = None  # the arena's start then, and the evidence
 
     def memoized(self) -> Callable[..., Any]:
         """Return something that pickles, and is seen to be async if it is."""
@@ -49,6 +52,9 @@ class Memo:
         return run_now(functools.partial(self.call, *args, **kwargs))
 
     async def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._repeat_refusal()
+        if self._pid != os.getpid():  # a worker makes its own early checks
+            self._pid, self._hits, self._doubts, self._hushed_until = os.getpid(), 0, 0, 0.0
         words = _worded(args), sorted((name, _worded(value)) for name, value in kwargs.items())
         key = hashlib.sha256(self._token + ascii(words).encode()).digest()
         compute = functools.partial(self._function, *args, **kwargs)
@@ -84,27 +90,53 @@ class Memo:
             raise self._refusal(evidence)
 
     async def _judge_draws(self, compute: Callable[[], Any], first: memoryview) -> None:
-        """Something drew during a call. Beside other threads or tasks, see whether it recurs."""
+        """Something drew during a call. Beside other threads or tasks, see whether it recurs.
+
+        Other callers stand still while the first doubt is judged, or their draws would excuse it.
+        """
         if not self._is_async and threading.active_count() == 1:
             raise self._refusal(_DRAWS)
+        while time.perf_counter() < self._hushed_until:
+            await self._pause(0.002)
+        self._repeat_refusal()
         self._doubts += 1
-        if self._doubts > 16 and self._doubts % 100:
-            return
-        for _ in range(_ROUNDS):
+        if self._doubts == 1:
+            self._hushed_until = time.perf_counter() + _HUSH
+            try:
+                await self._look_for_draws(compute, first, 3 * _ROUNDS)
+            finally:
+                self._hushed_until = 0.0
+        elif self._doubts <= 16 or not self._doubts % 100:
+            await self._look_for_draws(compute, first, 0)
+
+    async def _look_for_draws(
+        self, compute: Callable[[], Any], first: memoryview, patience: int
+    ) -> None:
+        """`patience` is the number of rounds that others' draws may spoil."""
+        rounds = 0
+        while rounds < _ROUNDS:
             before, since = mark(), time.perf_counter()
             value = await self._result(compute)
             after, seconds = mark(), time.perf_counter() - since
             self._compare(first, value, _DRAWS)
             if after == before:
                 return
-            await asyncio.sleep(seconds) if self._is_async else time.sleep(seconds)
-            if mark() != after:
+            await self._pause(seconds)
+            rounds, patience = (rounds + 1, patience) if mark() == after else (0, patience - 1)
+            if patience < 0:
                 return
-        self._doubts = 0
         raise self._refusal(_DRAWS)
 
+    async def _pause(self, seconds: float) -> None:
+        await asyncio.sleep(seconds) if self._is_async else time.sleep(seconds)
+
+    def _repeat_refusal(self) -> None:
+        if self._refused is not None and self._refused[0] == self._arena.header().start:
+            raise self._refusal(self._refused[1])
+
     def _refusal(self, evidence: str) -> RuntimeError:
-        self._hits = self._doubts = 0  # so that a retry is checked too
+        """It stands until `clear`, since a retry could pass by luck and hide it."""
+        self._refused, self._hits, self._doubts = (self._arena.header().start, evidence), 0, 0
         return RuntimeError(
             f"{self._name} is not deterministic: {evidence}, and a Cache would freeze its result; "
             "memoize only the part before any augmentation, and clear() it when files change"
@@ -120,7 +152,7 @@ class Memo:
         elif inspect.isfunction(function) and _under_decorator(name := _path(function)) is function:
             function = name
         token = self._token if is_shared else os.urandom(16)
-        return vars(self) | {"_function": function, "_token": token, "_hits": 0}
+        return vars(self) | {"_function": function, "_token": token, "_pid": 0, "_refused": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -54,6 +54,11 @@ class SharedList(Sequence[T]):
         item: T = pickle.loads(self._buffer[self._edges[number] : self._edges[number + 1]])
         return item
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SharedList | list):
+            return NotImplemented
+        return other is self or (len(self) == len(other) and all(map(operator.eq, self, other)))
+
     def __repr__(self) -> str:
         return f"<SharedList of {len(self)} items, in {len(self._buffer):,} bytes>"
 

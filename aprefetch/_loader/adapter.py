@@ -67,7 +67,7 @@ class OurSource(Source):
         return resume is not None and now not in (None, resume.sampler_epoch or 0)
 
     def findings(self) -> dict[str, Any]:
-        sample = SampleTime.of(self._core.report.costs.copy())
+        sample = SampleTime.of(self._core.costs())
         waits = {"store_wait": sample.store_wait, "core_wait": sample.core_wait}
         memory = tuple(gauge.now() for gauge in self._core.memory.gauges)
         workers = {"worker_memory": memory, "scaling": tuple(self._core.scaler.record)}
@@ -92,7 +92,7 @@ class OurSource(Source):
             sample_bytes=core.meter.bytes / max(core.meter.batches, 1) / (recipe.batch_size or 1),
             room=free_memory() / (length_of(recipe.dataset) or math.inf),
         )
-        return best_change(SampleTime.of(core.report.costs.copy()), setup)
+        return best_change(SampleTime.of(core.costs()), setup)
 
 
 class _Unencoded:

@@ -84,7 +84,7 @@ def _rebuilt(kind: type[_Loader], loader: Any, options: dict[str, Any]) -> _Load
         )
     arguments = {name: getattr(loader, name) for name in _PYTORCHS if name != "shuffle"}
     if model is DataLoader:
-        arguments |= core_of(loader).extras.given()
+        arguments |= core_of(loader).options(loader)
     if isinstance(withheld := loader.collate_fn, accelerate.Withheld):
         arguments |= withheld.options | {"collate_fn": withheld.collate_fn}
     if not options.get("num_workers", loader.num_workers):

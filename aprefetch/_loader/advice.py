@@ -67,7 +67,7 @@ def _of_waiting(sample: SampleTime, setup: Setup) -> Iterator[tuple[float, str]]
     """Yield changes, each after the share of the time that it would save."""
     workers, cores, queued = setup.workers, setup.cores, sample.core_wait
     auto = ' num_workers="auto" finds the number.' * setup.may_be_auto
-    if sample.store_wait > 0.5 and not setup.is_auto:
+    if sample.store_wait > 0.5:
         waiting = f"Reading a sample is {sample.store_wait:.0%} waiting"
         if not setup.is_map:
             yield sample.store_wait, f"{waiting}: use more workers, or Shards with an async read."

@@ -23,12 +23,13 @@ from .._torch_private.loaders import pytorchs_iterator
 from .epochs.history import History
 from .epochs.ledger import Delivery
 from .epochs.sampling import sampler_attributes
+from .making.timing import Costs
 from .opening import Purpose
 from .passes import LoaderPass, Report
 from .routes import Direct, Piped
 from .scheduling.equal_steps import EqualSteps
 from .scheduling.scaler import Scaler
-from .settings import EpochNote, Extras, Settings
+from .settings import Auto, EpochNote, Extras, Settings
 from .workers.crew import Crew
 from .workers.memory import MemoryWatch
 
@@ -62,11 +63,18 @@ class Core:
         self._routes: WeakSet[Direct | Piped] = WeakSet()
         self._held_back: Any = list
         self._ballot = Ballot()
+        self._watched: Costs = {}  # in earlier passes of the persistent workers
         self.memory, self.scaler = MemoryWatch(), Scaler()
         self._crew: Any = lambda: None  # a weak reference to the persistent workers
 
     def settings(self, loader: Any) -> Settings:
         return Settings.of(loader, self.extras, self.history.drawn_seed)
+
+    def options(self, loader: Any) -> dict[str, Any]:
+        """Return those that a rebuilt loader needs, with the seed that "auto" has drawn."""
+        is_drawn = self.extras.seed is None and isinstance(loader.num_workers, Auto)
+        extras = self.extras._replace(seed=self.history.drawn_seed) if is_drawn else self.extras
+        return extras.given()
 
     def note_epochs(self, loader: Any) -> None:
         """Give a sampler of our own making a `set_epoch`."""
@@ -91,6 +99,8 @@ class Core:
         self.history.draw_seed(self.settings(loader))
         settings = _as_started(self.settings(loader), crew)
         _check(settings)
+        earlier = self.costs() if crew.is_running() else {}
+        self._watched = {key: n for key, n in earlier.items() if isinstance(key, tuple)}
         if self.history.resume and (saved := self.history.plan(settings).resumes) and saved.workers:
             settings = settings.with_workers(saved.layout["num_workers"])
         extras, device = settings.extras, resolve_device(settings.extras.device)
@@ -121,6 +131,11 @@ class Core:
         if not by.awaits and self.history.resume is None:  # which waits for a late `set_epoch`
             running.open()
         return running, route
+
+    def costs(self) -> Costs:
+        """Samples are watched seldom, so a short pass may have to do with an earlier one's."""
+        costs: Costs = dict(self.report.costs.copy())
+        return costs if ("fact", "reads") in costs else costs | self._watched
 
     def held_back(self) -> list[str]:
         return [reason for reason in [self.report.held_back(), *self._held_back()] if reason]

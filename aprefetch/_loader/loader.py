@@ -157,7 +157,7 @@ class DataLoader(data.DataLoader[T_co]):
         decisive = [name for name in _DECISIVE if name in given]
         decisive += ['num_workers="auto"'] * isinstance(self.num_workers, Auto)
         if lost := decisive + ["async reading"] * is_async_dataset(self.dataset):
-            return accelerate.Withheld(collate_fn, given, lost)
+            return accelerate.Withheld(collate_fn, self._aprefetch.options(self), lost)
         if lost := [name for name in given if name != "device"]:
             warnings.warn(
                 f"Accelerate is rebuilding this loader as a stock one, without {', '.join(lost)}; "

@@ -9,6 +9,7 @@ import os
 import pickle
 import random
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch
 from PIL import Image
 from torch.utils import data
 from torchvision import transforms as T
+from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 
 import aprefetch
@@ -82,6 +84,10 @@ VALUES = [
     np.frombuffer(b"abc", np.uint8),
     np.array(["a", None], object),
     np.empty((0, 2)),
+    np.arange(9, dtype=np.longdouble) / 3,
+    np.arange(8, dtype=">i2")[::2],
+    tv_tensors.Image(torch.ones(999, 1, 3, 3, dtype=torch.uint16)[1]),
+    tv_tensors.BoundingBoxes([[0, 1, 2, 3]], format="XYWH", canvas_size=(9, 9)),
     Image.effect_noise((5, 4), 50).quantize(4),
     Image.effect_noise((5, 4), 50).convert("RGB"),
 ]
@@ -98,8 +104,33 @@ def test_a_hit_equals_the_result(value):
         assert not any(are_alike(hit, other) for other in VALUES if other is not value)
         if isinstance(value, np.ndarray) and value.size:
             assert hit.flags.writeable and hit.strides == value.copy("K").strides
+            assert hit.dtype == value.dtype
+        if torch.is_tensor(value):
+            assert vars(hit) == vars(value)
         if torch.is_tensor(value) and value.ndim == 3:
             assert hit.stride() == value.stride()
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "PA", "RGBA", "CMYK", "I;16", "F"])
+def test_an_image_keeps_its_pixels_and_its_palettes_alpha(mode):
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 7, 4), dtype=np.uint8))
+    image = noise.quantize(16) if mode == "P" else noise.convert("RGB").convert(mode)
+    *_, hit = map(Cache(2**12).memoize(lambda _: image), [0] * 3)
+    assert hit is not image and hit == image and hit.convert("RGBA") == image.convert("RGBA")
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("suffix", ["gif", "png", "tiff"])
+def test_an_opened_file_hits_as_a_whole_image_or_is_refused(tmp_path, suffix):
+    first, second = (Image.linear_gradient("L").rotate(angle) for angle in (0, 90))
+    first.save(one := tmp_path / f"one.{suffix}")
+    first.save(two := tmp_path / f"two.{suffix}", save_all=True, append_images=[second])
+    read = Cache(2**20).memoize(Image.open)
+    with read(one) as miss, read(one) as hit, Image.open(two) as frames:
+        hit.seek(0)
+        assert hit.format == miss.format and hit.convert("RGB") == miss.convert("RGB")
+        with pytest.raises(TypeError, match="several frames"):
+            Cache(2**20).memoize(lambda: frames)()
 
 
 def test_a_result_is_the_callers_own():
@@ -168,11 +199,10 @@ async def test_an_async_function_stays_async_beside_tasks_that_draw():
 @pytest.mark.parametrize("shows", [False, True])
 def test_a_function_that_draws_is_refused(draw, shows):
     cache, release = Cache(2**20), threading.Event()
-    read = cache.memoize(lambda _: draw() * shows)
-    for beside in (None, threading.Thread(target=release.wait)):
+    for beside in (None, threading.Thread(target=release.wait, args=[PATIENCE])):
         beside and beside.start()
         with pytest.raises(RuntimeError, match="draws from a global"):
-            read(0)
+            cache.memoize(lambda _: draw() * shows)(0)
     release.set()
     assert cache.nbytes == 0
 
@@ -184,9 +214,32 @@ def test_another_threads_draws_are_not_blamed():
         return number
 
     turns, release = [False, True], threading.Event()
-    threading.Thread(target=release.wait).start()
+    threading.Thread(target=release.wait, args=[PATIENCE]).start()
     assert Cache(2**20).memoize(read)(5) == 5
     release.set()
+
+
+class Concurrent(Table):
+    draws = False
+
+    def read(self, index):
+        time.sleep(0.001)
+        return index + 0 * (self.draws and random.random())
+
+    def __getitem__(self, index):
+        return self.read(index) + 0 * random.random()
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_draws_are_told_from_those_of_concurrent_samples(draws):
+    dataset = Concurrent(Cache(2**20), 1, length=64)
+    dataset.draws = draws
+    loader = aprefetch.DataLoader(dataset, 8, concurrency=8, num_workers=1)
+    if draws:
+        with pytest.raises(RuntimeError, match="draws from a global"):
+            list(loader)
+    else:
+        assert column(loader) == [*range(64)]
 
 
 def test_a_generator_of_its_own_is_caught_at_an_early_hit():
@@ -196,6 +249,37 @@ def test_a_generator_of_its_own_is_caught_at_an_early_hit():
     for _ in range(5):
         with pytest.raises(RuntimeError, match="not deterministic"):
             read(0)
+
+
+def test_a_lucky_retry_does_not_hide_a_refusal_which_stands_until_clear():
+    flips = iter([0, 1, *[0] * 20])
+    read = (cache := Cache(2**20)).memoize(lambda _: next(flips))
+    read(0)
+    for number in (0, 0, 1):
+        with pytest.raises(RuntimeError, match="not deterministic"):
+            read(number)
+    cache.clear()
+    assert read(0) == read(0) == 0
+
+
+@pytest.mark.fork
+def test_a_forked_worker_makes_its_own_early_checks():
+    table = Table(Cache(2**20), 1)
+    assert [table[1] for _ in range(9)] == [2] * 9
+    table.factor = 2
+    with pytest.raises(RuntimeError, match="not deterministic"):
+        list(aprefetch.DataLoader(table, sampler=[1], num_workers=1))
+
+
+def test_a_closed_cache_stays_closed_in_another_process():
+    with Cache(2**20) as cache:
+        pass
+    program = f"""
+        import pickle
+        cache = pickle.loads({pickle.dumps(cache)!r})
+        print(cache.memoize(abs)(-1), cache.nbytes)
+    """
+    assert run_python(*script(program)) == "1 0\n"
 
 
 def test_half_a_cache_gives_half_the_hits_in_every_epoch():
@@ -289,6 +373,7 @@ def test_memoized_images_give_the_same_batches(tmp_path, fused):
         (lambda: Cache("1G"), "max_bytes must be"),
         (lambda: Cache(9, directory="no such folder"), "a folder that exists"),
         (lambda: Cache(9).memoize(3), "takes a function"),
+        (lambda: Cache(9).memoize(Table.read), "cannot decorate a method"),
         (lambda: Cache(999).memoize(lambda: threading.Lock())(), "cannot keep"),
     ],
 )

@@ -23,7 +23,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_it_reads_as_a_list_does():
     shared = SharedList(iter(ITEMS))
     for each in (shared, copy.deepcopy(shared), pickle.loads(pickle.dumps(shared))):
-        assert list(each) == ITEMS and each[::-2] == ITEMS[::-2] and None in each
+        assert list(each) == ITEMS == each == shared != ITEMS[1:]
+        assert each[::-2] == ITEMS[::-2] and None in each
         assert [each[n] for n in (-5, np.int64(1), torch.tensor(2))] == ITEMS[:3]
     shared[1]["boxes"].clear()
     assert shared[1] == ITEMS[1] and not SharedList([])

@@ -12,6 +12,8 @@ from torch.utils import data
 
 import aprefetch
 from aprefetch import DataLoader
+from aprefetch._loader.advice import SampleTime, Setup, best_change
+from aprefetch._loader.loader import core_of
 from aprefetch._loader.making.work import Outcome
 from aprefetch._loader.scheduling import scaler
 from aprefetch._loader.scheduling.scaling import Pace, Room, Staffing, decide
@@ -96,11 +98,11 @@ def test_the_batches_are_those_of_a_fixed_count(restless, tmp_path, options):
     def make(workers):
         return DataLoader(Augmented(400), 2, True, num_workers=workers, seed=1, **options)
 
-    seen = set()
+    seen, others = set(), set(multiprocessing.active_children())
     with make("auto") as loader, make(1) as fixed, aprefetch.trace(tmp_path / "trace.json"):
         for _ in range(2):
             assert rows(seen.add(loader.num_workers) or batch for batch in loader) == rows(fixed)
-        assert len(multiprocessing.active_children()) <= 6
+    assert set(multiprocessing.active_children()) <= others
     assert len(seen) > 1 and "to 3 workers: planned" in "".join(loader.stats().scaling)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {"why": "planned"} in [event["args"] for event in events]
@@ -119,6 +121,21 @@ def test_the_seed_is_drawn_once_as_pytorch_draws_its_base_seed(restless):
     assert torch.get_rng_state().equal(after) and loader.seed is None
     (resumed := make()).load_state_dict(loader.state_dict())
     assert [head + rows(resumed), rows(resumed)] == whole and rows(copy.copy(loader)) == whole[1]
+    with pytest.raises(ValueError, match=f'{seed}.*num_workers="auto"'):
+        make(num_workers=2).load_state_dict(loader.state_dict())
+
+
+def test_samples_that_wait_are_still_advised_concurrency():
+    sample = SampleTime({"the rest": 0.005}, 0.8, 0.0, {})
+    assert "concurrency" in best_change(sample, Setup(4, 2, is_auto=True))
+
+
+def test_a_short_pass_of_persistent_workers_keeps_the_last_breakdown():
+    with DataLoader(range(2), num_workers=1, persistent_workers=True) as loader:
+        list(loader)
+        core_of(loader).report.costs.update({("fact", "reads"): 1, ("part", "decoding"): 1})
+        list(loader)
+        assert core_of(loader).costs()["fact", "reads"]
 
 
 def test_it_reads_as_a_number_that_stays_auto_in_a_rebuilt_loader(restless):
@@ -126,6 +143,13 @@ def test_it_reads_as_a_number_that_stays_auto_in_a_rebuilt_loader(restless):
     assert isinstance(loader.num_workers, int) and loader.num_workers == 1
     rebuilt = aprefetch.adopt(data.DataLoader(range(200), num_workers=loader.num_workers))
     assert len(list(rebuilt)) == 200 and rebuilt.stats().scaling
+
+
+def test_a_rebuilt_loader_keeps_the_seed_that_was_drawn():
+    accelerate = pytest.importorskip("accelerate")
+    whole = rows(loader := DataLoader(range(16), 2, True, num_workers="auto"))
+    assert rows(aprefetch.adopt(loader, num_workers=0)) == whole
+    assert rows(aprefetch.adopt(accelerate.skip_first_batches(loader, 3))) == whole[3:]
 
 
 class WithState(Augmented):

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import threading
+import time
 
 import pytest
 
@@ -62,3 +63,12 @@ def test_no_later_epoch_meets_a_hung_persistent_worker(is_noticed):
         assert dataset.reached.wait(PATIENCE)
         with pytest.warns(RuntimeWarning, match="it was replaced"):
             assert rows(loader) == WHOLE
+
+
+def test_nor_one_that_hangs_in_an_old_batch_while_that_epoch_waits():
+    options = {"timeout": TIMEOUT, "persistent_workers": True}
+    options["worker_init_fn"] = lambda _: time.sleep(0.3)  # so the hang is younger than the wait
+    with DataLoader(Hangs(1), 8, num_workers=1, **options) as loader:
+        iter(loader)
+        with pytest.warns(RuntimeWarning, match="it was replaced"):
+            assert rows(loader) == [[*range(8)]]

@@ -53,6 +53,11 @@ def fitted(position: Position, settings: Settings, now: dict[str, Any]) -> Posit
         now = now | {"seed": saved["seed"]}
     elif settings.draws_its_seed():
         now = now | {"seed": 'the one that num_workers="auto" implies'}
+    elif now["seed"] is None and saved["seed"] is not None:
+        raise ValueError(
+            f"the state is from a loader whose seed was {saved['seed']}, not None, so its order "
+            'cannot be reproduced; give that seed, or num_workers="auto" if that drew it'
+        )
     _same(saved, now, "seed", "kind of dataset")
     is_foreign = position.rank != settings.rank()
     if _SHARDS in position.layout and mid_epoch:

@@ -121,7 +121,9 @@ class Pooled(Supply):
                 self._recover(next(iter(self._pool.lost)))
                 due = perf_counter() + timeout
                 continue
-            if (left := min(due, self._give_up_at) - perf_counter()) <= 0:
+            if due <= (now := perf_counter()) and self._has_left_overs():
+                due = now + timeout  # they end or are killed, each by its own clock
+            if (left := min(due, self._give_up_at) - now) <= 0:
                 if due < self._give_up_at:
                     raise TimedOut(timeout)
                 self._is_stuck = self._is_patient
@@ -142,6 +144,9 @@ class Pooled(Supply):
         for worker in self._pool.hung(self._settings.timeout, waiting_since):
             if self._settings.recipe.retries or self._is_left_over(self._pool.began(worker)):
                 self._pool.kill_hung(worker, self._settings.timeout)
+
+    def _has_left_overs(self) -> bool:
+        return any(self._is_left_over(self._pool.began(worker)) for worker in self._pool.loads())
 
     def _is_left_over(self, began: Began | None) -> bool:
         return began is not None and not self._wants(began.task)

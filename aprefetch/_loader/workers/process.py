@@ -111,7 +111,8 @@ class _Serving:
                 if self._vitals[SINCE] > self._weigh_at:
                     self._weigh()
         finally:
-            self._weigh()
+            if not self._vitals[MEMORY]:  # or the shares of those that have left would seem growth
+                self._weigh()
             maker.close()
 
     def _weigh(self) -> None:

@@ -23,7 +23,7 @@ def dump_when_asked_to_stop(end: socket.socket | None) -> None:
 def read(end: socket.socket | None) -> str:
     """Return the frames that are not ours, as lines to add to a message."""
     dump = b""
-    while end and wait([end], 0.05 if dump else 0.5) and (more := end.recv(2**16)):
+    while end and wait([end], 0.2 if dump else 2) and (more := end.recv(2**16)):
         dump += more
     threads = (block.splitlines()[1:] for block in dump.decode(errors="replace").split("\n\n"))
     stacks = (list(takewhile(lambda frame: _PACKAGE not in frame, each)) for each in threads)
