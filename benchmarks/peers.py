@@ -17,7 +17,7 @@ from . import chart
 from .caching import auto_workers, caching, shared_list
 from .gpu_check import supervisor
 from .gpu_check.workloads import WORKLOADS
-from .images import images
+from .images import PHOTOS, images
 from .loading import SPEEDS, growth, loading, no_workers, short_epochs, slow_store
 from .measure import Table, ratio, report, run_sections
 from .prefetching import end_to_end, gil, hand_off, lateness, overlap, scaling, tabular

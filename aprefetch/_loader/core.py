@@ -204,6 +204,11 @@ def _check(settings: Settings) -> None:
         raise AssertionError(
             "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
         )
+    if settings.is_auto and settings.persistent and hasattr(settings.recipe.dataset, "set_epoch"):
+        raise ValueError(
+            'with num_workers="auto", only workers that were added later would see the dataset\'s '
+            "set_epoch; pass persistent_workers=False, or a fixed number"
+        )
     is_async_here = settings.recipe.is_async and not settings.num_workers
     if settings.seed is not None and settings.recipe.iterable and is_async_here:
         raise ValueError(

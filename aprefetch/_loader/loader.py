@@ -228,6 +228,8 @@ class DataLoader(data.DataLoader[T_co]):
         core.history.load(position, settings)
         if is_lightnings and settings.recipe.iterable and lightning.stopped_at_an_epochs_end():
             core.history.finish_epoch()
+            if position.epoch_was_set and position.has_begun():  # that epoch's last hook is skipped
+                core.set_epoch(self, position.epoch + 1)
 
     def stats(self) -> Stats:
         """Say how the current or last pass has gone, and what would make it faster."""

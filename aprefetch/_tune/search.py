@@ -144,7 +144,7 @@ class _Search:
         if not isinstance(loader, OurLoader):
             return []
         least = core_of(loader).settings(loader).recipe.concurrency
-        if core_of(loader).extras.seed is not None and not least:
+        if core_of(loader).settings(loader).seed is not None and not least:
             self._notes.append("concurrency stays off: with it, seed fixes only the shuffle.")
             return []
         if not least:

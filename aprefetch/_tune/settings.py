@@ -60,7 +60,13 @@ def with_keywords(loader: DataLoader[Any], keywords: dict[str, Any]) -> DataLoad
     forget_iterator(changed)
     keywords = dict(keywords)
     if isinstance(changed, OurLoader):
-        set_extras(changed, concurrency=keywords.pop("concurrency"))
+        core = core_of(changed)
+        seed = core.settings(changed).seed  # which "auto" may have drawn
+        overlaps, concurrency = (
+            core.extras.overlap_epochs and seed is not None,
+            keywords.pop("concurrency"),
+        )
+        set_extras(changed, concurrency=concurrency, seed=seed, overlap_epochs=overlaps)
     vars(changed).update(keywords)
     if not changed.num_workers:
         changed.timeout = 0

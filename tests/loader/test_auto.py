@@ -17,6 +17,7 @@ from aprefetch._loader.loader import core_of
 from aprefetch._loader.making.work import Outcome
 from aprefetch._loader.scheduling import scaler
 from aprefetch._loader.scheduling.scaling import Pace, Room, Staffing, decide
+from aprefetch._tune.settings import Candidate, with_keywords
 
 from .datasets import Augmented, Sharded, rows, seed_everything
 
@@ -162,3 +163,15 @@ class WithState(Augmented):
 def test_what_cannot_scale_is_refused(dataset, workers):
     with pytest.raises(ValueError, match="auto"):
         DataLoader(dataset, num_workers=workers)
+
+
+def test_an_epoch_that_only_later_workers_would_see_is_refused():
+    (dataset := Augmented(4)).set_epoch = print
+    with pytest.raises(ValueError, match="persistent_workers=False"):
+        iter(DataLoader(dataset, num_workers="auto", persistent_workers=True))
+
+
+def test_a_tuned_copy_keeps_the_seed_that_was_drawn():
+    next(iter(loader := DataLoader(Augmented(8), 2, True, num_workers="auto")))
+    fixed = with_keywords(loader, Candidate.of(loader).with_workers(0).keywords(loader))
+    assert rows(fixed) == rows(loader)

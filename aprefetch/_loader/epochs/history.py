@@ -246,7 +246,9 @@ class History:
 
     def _past(self, saved: Snapshot) -> Progress:
         ledger = self._ledger
-        given, ended = (1, ledger.ended) if ledger and ledger.was_read() else (self._has_run, False)
+        given, ended = (
+            (1, ledger.ran_out()) if ledger and ledger.was_read() else (self._has_run, False)
+        )
         return Progress(given, saved._replace(batches=given), ended, is_past=True)
 
     def _within(self, ledger: Ledger, settings: Settings, lag: int | None) -> Position:

@@ -118,6 +118,10 @@ class Ledger:
     def is_at_its_length(self) -> bool:
         return self._now.batch == self._length and self._tally.drawn <= self._now.batch
 
+    def ran_out(self) -> bool:
+        """With `equal_steps`, a pass may end at a batch that was read and never given."""
+        return self.ended and self._entries[-1][1].batch == self._now.batch
+
     def was_read(self) -> bool:
         return bool(self.given or self.ended)
 
