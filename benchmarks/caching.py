@@ -132,7 +132,7 @@ def _steady_rate(dataset, workers):
     """Give a function that returns the rate and the workers, with "auto" after its first 10 s."""
 
     def measure():
-        with aprefetch.DataLoader(dataset, SIZE, num_workers=workers) as loader:
+        with aprefetch.DataLoader(dataset, SIZE, num_workers=workers, seed=0) as loader:
             batches = iter(loader)
             _rate(batches, 10) if workers == "auto" else list(
                 map(touch, islice(batches, 4 * workers))

@@ -27,6 +27,7 @@ from .loading import STEP, beside_the_steps
 from .measure import Table, interleave, ratio, timed
 
 LENGTH, ROWS = 1024, 8
+WORKERS = {"num_workers": 2, "prefetch_factor": 32}  # tokens come in bursts
 
 
 def _write_corpora(folder):
@@ -35,7 +36,7 @@ def _write_corpora(folder):
     noise = np.random.default_rng(0)
     corpora = [[f"{folder}/{name}{number}.jsonl" for number in range(8)] for name in "ab"]
     for file in chain(*corpora):
-        starts, sizes = noise.integers(len(text), size=300), noise.lognormal(7.5, 0.7, 300)
+        starts, sizes = noise.integers(len(text), size=900), noise.lognormal(7.5, 0.7, 900)
         documents = (text[at : at + int(size)] for at, size in zip(starts, sizes, strict=True))
         Path(file).write_text("".join(json.dumps({"text": each}) + "\n" for each in documents))
     return corpora
@@ -59,7 +60,7 @@ def _tokens(tokenizer, file):
 def _ours(corpora, tokenizer):
     parts = [aprefetch.Shards(each, partial(_tokens, tokenizer), shuffle=200) for each in corpora]
     chunks = aprefetch.chunk_tokens(aprefetch.mix(parts, [1, 1]), LENGTH)
-    return aprefetch.DataLoader(chunks, ROWS, num_workers=2)
+    return aprefetch.DataLoader(chunks, ROWS, **WORKERS)
 
 
 def _hugging_faces(corpora, tokenizer, at_once):
@@ -78,7 +79,7 @@ def _hugging_faces(corpora, tokenizer, at_once):
     ]
     mixed = datasets.interleave_datasets(parts, [0.5, 0.5], 0, stopping_strategy="all_exhausted")
     mixed = mixed.map(chunks, batched=True, batch_size=at_once, remove_columns=["text"])
-    return StatefulDataLoader(mixed, ROWS, num_workers=2, snapshot_every_n_steps=1000)
+    return StatefulDataLoader(mixed, ROWS, **WORKERS, snapshot_every_n_steps=1000)
 
 
 def _count_tokens(tokenizer, texts):
@@ -127,10 +128,10 @@ def _tokenising():
             "ours": _seconds_a_token(partial(_ours, corpora, tokenizer)),
             "The tokeniser alone": _tokenizer_alone(corpora, tokenizer),
         }
-        for at_once in (64, 1000):
+        for at_once in (64, 256):
             make = partial(_hugging_faces, corpora, tokenizer, at_once)
             contenders[f"datasets with torchdata, mapping {at_once} rows"] = _seconds_a_token(make)
-        times = interleave({n: stack.enter_context(apart(x)) for n, x in contenders.items()}, 5)
+        times = interleave({n: stack.enter_context(apart(x)) for n, x in contenders.items()}, 3)
     own = times.pop("ours")
     title = f"From JSON lines to blocks of tokens, at {1e-6 / median(own):.2f} million a second"
     return Table(title, ["Against", "Our speed"], [[n, ratio(t, own)] for n, t in times.items()])
@@ -169,15 +170,15 @@ async def _download(port, shard):
 def _slow_shards():
     with store.running(latency=0.05) as port:
         contenders = {
-            f"{workers} workers, {32 // size} batches in a shard": aprefetch.DataLoader(
-                aprefetch.Shards(range(200 * size // 32), partial(_download, port)),
+            f"num_workers={workers}, {32 // size} to a shard": aprefetch.DataLoader(
+                aprefetch.Shards(range(500 * size // 32), partial(_download, port)),
                 size,
                 num_workers=workers,
             )
-            for workers, size in ((2, 32), (1, 32), (1, 8), (0, 8))
+            for workers, size in ((2, 32), (1, 8), (0, 8))
         }
         title = "Shards that take 50 ms to answer: speed relative to the steps alone"
-        return beside_the_steps(title, contenders, 200, 1, 3)
+        return beside_the_steps(title, contenders, 500, 1, 3)
 
 
 def _rank(rank, file, results):
@@ -188,7 +189,7 @@ def _rank(rank, file, results):
 
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     dist.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
-    for workers in (0, 1):
+    for workers in (0, 2):
         make = partial(aprefetch.DataLoader, num_workers=workers, persistent_workers=workers > 0)
         loaders = {
             "plain": make(range(100)),

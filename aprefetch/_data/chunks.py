@@ -1,7 +1,8 @@
 """`chunk_tokens`: join documents, and cut them to one length."""
 
+from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,9 @@ class ChunksWithState(Chunks, PartWithState[torch.Tensor]):
 
 
 def _ids_of(document: Any) -> np.ndarray:
+    if type(document) is list:  # NumPy takes three times as long, to find a type
+        with suppress(TypeError, OverflowError):
+            return np.asarray(array("q", document))
     ids = document.numpy(force=True) if isinstance(document, torch.Tensor) else np.asarray(document)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(

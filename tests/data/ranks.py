@@ -21,7 +21,7 @@ from aprefetch import BucketSampler, DataLoader, Shards
 from aprefetch._sync.ballot import Ballot
 from aprefetch._sync.ranks import gathered
 
-from .shards import Faults, cut, flat, read
+from .shards import Faults, Wrapper, cut, flat, read
 
 
 def steps(batches):
@@ -114,6 +114,14 @@ def equal_steps(rank, ranks):
         assert len(steps(make(Shards(cut([9, 4]), read), options | {"batch_size": 1}))) in range(
             2, 5
         )
+
+    def wrapped():
+        shards = Shards(cut([20] * 5), read, shuffle=7)
+        return DataLoader(Wrapper(shards), 4, equal_steps=True)
+
+    list(loader := wrapped())  # one rank leaves a tail, which the next epoch must not begin with
+    (resumed := wrapped()).load_state_dict(loader.state_dict())
+    assert flat(resumed) == flat(loader)
 
 
 def errors_on_one_rank(rank, ranks):

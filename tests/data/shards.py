@@ -6,6 +6,8 @@ import signal
 import threading
 from pathlib import Path
 
+from torch.utils.data import IterableDataset
+
 
 def cut(sizes, first=0):
     return [(first + sum(sizes[:n]), size) for n, size in enumerate(sizes)]
@@ -48,3 +50,12 @@ class Faults:
 
 def flat(batches):
     return [sample for batch in batches for sample in batch.tolist()]
+
+
+class Wrapper(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+        self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+    def __iter__(self):
+        return (sample for sample in self.inner)

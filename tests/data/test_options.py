@@ -15,7 +15,7 @@ from torch.utils import data
 from aprefetch import DataLoader, Shards, chunk_tokens, mix
 
 from ..loader.datasets import Sharded, Stateful, draws, rng_states, rows, seed_everything
-from .shards import Faults, cut, documents, flat, read, read_async
+from .shards import Faults, Wrapper, cut, documents, flat, read, read_async
 
 pytestmark = [
     pytest.mark.fork,
@@ -77,15 +77,6 @@ def test_a_read_that_shares_its_generator_with_the_step_is_exact_or_refused():
         assert head + flat(resumed) == whole
     except RuntimeError as error:
         assert "pass seed=" in str(error)
-
-
-class Wrapper(data.IterableDataset):
-    def __init__(self, inner):
-        self.inner = inner
-        self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
-
-    def __iter__(self):
-        return (sample for sample in self.inner)
 
 
 def test_two_passes_over_one_dataset_do_not_lend_each_other_a_position():

@@ -53,6 +53,19 @@ def test_lightning_resumes_an_iterable_as_if_never_stopped(runs, tmp_path, kind,
     runs.check_resumes(make, tmp_path, limit_train_batches=limit)
 
 
+def test_lightning_resumes_shards_that_a_hook_gives_their_epochs(runs, tmp_path, monkeypatch):
+    def make():
+        shards = aprefetch.Shards([runs.SAMPLES[:6], runs.SAMPLES[6:12]], iter, shuffle=5)
+        (loader := aprefetch.DataLoader(shards, 4)).set_epoch(0)
+        return loader
+
+    def tell(model):
+        model.trainer.train_dataloader.set_epoch(model.current_epoch + 1)
+
+    monkeypatch.setattr(runs.Model, "on_train_epoch_end", tell)
+    runs.check_resumes(make, tmp_path)
+
+
 def test_lightning_cannot_save_a_stream_that_it_has_read_ahead(runs, tmp_path):
     def make():
         return aprefetch.stream(aprefetch.DataLoader(runs.Unsized(), 2), "cpu", checkpoint=True)

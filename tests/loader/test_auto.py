@@ -28,7 +28,7 @@ def pace_of(count, cpu, wait, step, cores=8, store=99):
     """A batch takes `cpu` and `wait`; the store serves `store` workers at once."""
     supply = min(min(count, store) / (cpu + wait), cores / cpu)
     rate = min(supply, 1 / step)
-    return Pace(rate, 1 - rate * step, step, cpu + wait, wait / (cpu + wait))
+    return Pace(rate, 1 - rate * step, step, cpu + wait, wait / (cpu + wait), cpu / (cpu + wait))
 
 
 def counts(readings, *work, now=None, room=ROOM, noise=0.0, **machine):

@@ -61,9 +61,16 @@ class Scaler:
     def _pace(self) -> Pace:
         step, costs = median(self._steps), self._making
         seconds = max(self._seconds - max(self._steps) + step, 1e-9)
-        store_wait = 1 - (costs["cpu"] + costs["core wait"]) / costs["wall"]
+        on_a_core, queued = costs["cpu"] / costs["wall"], costs["core wait"] / costs["wall"]
         making = costs["wall"] / costs["timed"]
-        return Pace(len(self._steps) / seconds, self._waited / seconds, step, making, store_wait)
+        return Pace(
+            len(self._steps) / seconds,
+            self._waited / seconds,
+            step,
+            making,
+            1 - on_a_core - queued,
+            on_a_core,
+        )
 
     def _room(self, outcome: Outcome, gauges: list[Gauge]) -> Room:
         self._cores = self._cores or usable_cores()

@@ -17,6 +17,7 @@ class Pace(NamedTuple):
     step: float  # seconds between two batches, at the median, which validation does not move
     making: float  # seconds that a worker takes for a batch
     store_wait: float = 0.0  # the share of that spent waiting, and not for a core
+    on_a_core: float = 1.0
 
     def needed(self) -> float:
         return self.making / max(self.step, 1e-6)
@@ -64,7 +65,7 @@ def decide(now: Staffing, pace: Pace, room: Room) -> tuple[Staffing, str | None]
 
 def _more(now: Staffing, pace: Pace, room: Room) -> tuple[Staffing, str | None]:
     waits = pace.store_wait >= _WAITS
-    by_cores = math.ceil(room.cores / max(1 - pace.store_wait, 1e-3)) if waits else room.cores
+    by_cores = math.ceil(room.cores / max(pace.on_a_core, 1e-3)) if waits else room.cores
     wanted = max(math.ceil(1.25 * pace.needed()), now.workers + 1)
     count = min(wanted, 2 * now.workers, by_cores, room.most, now.workers + room.affordable)
     if now.rest or count <= now.workers:
