@@ -40,10 +40,11 @@ class Chunks(Part[torch.Tensor]):
         before, used, kept = position or (None, 0, ())
         documents, is_exact = self._documents.open(seat, before), self._documents.is_exact
         ids, length, inner = np.array(kept, np.int64), self._length, documents.position
-        is_unread = is_exact  # the document at `before`
+        is_unread = is_exact and not kept  # the document at `before`
+        is_of_it = False  # `ids` are that document's
 
         def chunks(documents: Samples[Any]) -> Iterator[torch.Tensor]:
-            nonlocal before, used, ids, is_unread
+            nonlocal before, used, ids, is_unread, is_of_it
             chunk, filled = np.empty(length, np.int64), 0
             with closing(documents):
                 while True:
@@ -55,13 +56,16 @@ class Chunks(Part[torch.Tensor]):
                             chunk, filled = np.empty(length, np.int64), 0
                     before, used = inner() if is_exact else None, used * is_unread
                     try:
-                        ids, is_unread = _ids_of(next(documents)), False
+                        ids, is_unread, is_of_it = _ids_of(next(documents)), False, is_exact
                     except StopIteration:
                         ids = ids[:0]
                         return
+                    except BaseException:  # the chunk that was begun is the remainder now
+                        ids, is_of_it = chunk[:filled], False
+                        raise
 
         def where() -> Any:
-            if is_exact and (is_unread or used < len(ids)):
+            if is_unread or (is_of_it and used < len(ids)):
                 return before, used, ()
             return inner(), 0, tuple(ids[used:].tolist())
 

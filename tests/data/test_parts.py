@@ -19,7 +19,7 @@ from aprefetch import DataLoader, Shards, chunk_tokens, mix
 from aprefetch._data.seat import Seat
 
 from ..loader.datasets import Sharded, Stateful
-from .shards import cut, documents, flat, read, read_async
+from .shards import Faults, cut, documents, flat, read, read_async
 
 SIZES = st.lists(st.integers(0, 9), min_size=1, max_size=7)
 
@@ -234,6 +234,20 @@ def test_chunks_are_int64_and_only_the_last_remainder_is_dropped():
     parts = [[1, 2], np.array([3, 4, 5, 6, 7, 8], np.uint16), (), torch.tensor([9, 10])]
     chunks = list(chunk_tokens(iter(parts), 3))
     assert plain(chunks) == [[1, 2, 3], [4, 5, 6], [7, 8, 9]] and chunks[0].dtype == torch.int64
+
+
+def test_the_state_after_an_error_has_the_chunk_that_was_begun(tmp_path):
+    def make(*failing):
+        faults = Faults(tmp_path, failing)
+        return chunk_tokens(Shards(cut([9]), lambda x: ([n] * 2 for n in faults.read(x))), 5)
+
+    got, first, second, third = [], make(4), make(), make()
+    with pytest.raises(ConnectionError):
+        got.extend(first)
+    second.load_state_dict(first.state_dict())
+    got += islice(second, 1)
+    third.load_state_dict(second.state_dict())
+    assert plain([*got, *third]) == plain(make())
 
 
 def test_a_part_has_a_state_only_if_its_inputs_do():
