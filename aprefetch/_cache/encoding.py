@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from .._batch.tensors import is_dense, is_plain, undress
+from .._torch_private.tensors import without_leak
 
 _ALIGNMENT = 16
 
@@ -24,6 +25,9 @@ class _ValuePickler(pickle.Pickler):
             dense = value if is_dense(value) else value.resolve_conj().resolve_neg().clone()
             form = dense.dtype, tuple(dense.shape), dense.stride()
             return _tensor, (pickle.PickleBuffer(_bytes_of(dense).data), *form)
+        if type(value) is torch.Tensor and value.layout is not torch.strided:
+            rebuild, *rest = value.__reduce_ex__(5)
+            return without_leak(rebuild), *rest
         if _only_adds_attributes(type(value)) and is_plain(plain := undress(value)):
             return _dressed, (plain, type(value), vars(value))
         if type(value) is np.ndarray and not value.dtype.isnative:

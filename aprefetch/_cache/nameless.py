@@ -20,7 +20,7 @@ class NamelessFile:
         if sys.platform == "win32":
             raise NotImplementedError("Cache and SharedList need Linux or macOS")
         if directory is None and can_map():
-            file = cls(memory_file())
+            file = cls(memory_file(b"cache or list of aprefetch"))
         else:
             with tempfile.TemporaryFile(dir=directory) as temporary:
                 file = cls(os.dup(temporary.fileno()))

@@ -46,14 +46,11 @@ def default_device_set(default: tuple[Any, ...]) -> Iterator[None]:
 
 def without_leak(rebuild: Any) -> Any:
     """PyTorch keeps each sparse tensor that it unpickles, for a `torch.load` to check."""
-    if rebuild is not torch._utils._rebuild_sparse_tensor:
-        return rebuild
+    return _rebuild_and_forget if rebuild is torch._utils._rebuild_sparse_tensor else rebuild
 
-    sparse: Any = rebuild
 
-    def rebuild_and_forget(*arguments: Any) -> Any:
-        tensor, kept = sparse(*arguments), torch._utils._sparse_tensors_to_validate
-        kept[:] = [each for each in kept if each is not tensor]
-        return tensor
-
-    return rebuild_and_forget
+def _rebuild_and_forget(*arguments: Any) -> Any:
+    utils: Any = torch._utils
+    tensor, kept = utils._rebuild_sparse_tensor(*arguments), utils._sparse_tensors_to_validate
+    kept[:] = [each for each in kept if each is not tensor]
+    return tensor

@@ -50,9 +50,9 @@ def can_share(pid: int) -> bool:
         return False
 
 
-def memory_file() -> int:
-    """Return the descriptor of a new, nameless file in memory. It is closed on exec."""
-    return _checked(_libc.memfd_create(b"aprefetch", 1))
+def memory_file(label: bytes = b"aprefetch") -> int:
+    """Return the descriptor of a nameless file in memory, closed on exec. /proc shows `label`."""
+    return _checked(_libc.memfd_create(label, 1))
 
 
 def _checked(result: int) -> int:

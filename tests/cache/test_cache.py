@@ -10,6 +10,7 @@ import pickle
 import random
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,12 @@ def test_an_opened_file_hits_as_a_whole_image_or_is_refused(tmp_path, suffix):
         assert hit.format == miss.format and hit.convert("RGB") == miss.convert("RGB")
         with pytest.raises(TypeError, match="several frames"):
             Cache(2**20).memoize(lambda: frames)()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+def test_pytorch_does_not_keep_a_sparse_hit():
+    read = Cache(2**12).memoize(lambda: torch.eye(3).to_sparse())
+    assert [each() for each in [weakref.ref(read()) for _ in range(6)]][-1] is None
 
 
 def test_a_result_is_the_callers_own():

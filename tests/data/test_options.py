@@ -206,10 +206,9 @@ def test_retries_in_a_later_epoch_of_persistent_workers(tmp_path):
             assert flat(loader) == flat(whole)
 
 
-@pytest.mark.parametrize("option", ["concurrency", "max_bad_samples"])
-def test_an_option_that_cannot_apply_says_so(option):
-    with pytest.raises(ValueError, match=f"{option} needs a map-style dataset"):
-        DataLoader(Sharded(3), **{option: 1})
+def test_an_option_that_cannot_apply_says_so():
+    with pytest.raises(ValueError, match="overlap_epochs needs a map-style dataset"):
+        DataLoader(Sharded(3), seed=0, overlap_epochs=True)
 
 
 @settings(max_examples=40)

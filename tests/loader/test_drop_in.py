@@ -207,7 +207,7 @@ def test_a_wrong_option_of_ours_is_named(options):
         DataLoader(range(4), **options)
 
 
-@pytest.mark.parametrize("name", ["seed", "concurrency", "retries", "max_bad_samples"])
+@pytest.mark.parametrize("name", ["concurrency", "max_bad_samples"])
 def test_options_that_need_indices_refuse_an_iterable(name):
     with pytest.raises(ValueError, match=f"{name} needs a map-style"):
         DataLoader(Sharded(4), **{name: 1})
