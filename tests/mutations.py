@@ -38,7 +38,12 @@ MUTATIONS = {
     "protecting device memory": (ORDERING, "protect(storage :=", "(storage :=", "test_forks"),
     "protecting pinned memory": (STAGING, "protect_memory(buffers", "list(buffers", "packed_buf"),
     "protecting downloads": ("_device/download.py", "protect_memory([", "list([", "test_forks"),
-    "looking inside a result": ("_batch/reachable.py", "gc.get_referents(value)", "[]", "wrapped"),
+    "looking inside a result": (
+        "_batch/reachable.py",
+        "pending += gc.get_referents(value)",
+        "pass",
+        "wrapped",
+    ),
     "ordering other devices": (ORDERING, "self._elsewhere.accept()", "pass", "another_device"),
     "a pool of our own": (CUDA, "_PRIORITY = -2", "_PRIORITY = 0", "a_users_stream"),
     "catching up with the consumer": (CUDA, "queued.wait(", "(", "outlives_its_pass"),
