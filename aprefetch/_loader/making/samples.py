@@ -140,15 +140,18 @@ class MapMaker(Maker):
                 if isinstance(error, _NOT_THE_SAMPLES) or not recipe.max_bad_samples:
                     raise
             reads = []  # read them one by one, to find those at fault
-        lethal, at = dict(work.lethal), self._at
+        lethal, at, first = dict(work.lethal), self._at, work.position
+        get = self._sample if self._reads or recipe.reads_batches else self._get
         for offset, outcome.index in enumerate(self._indices(work)):
             at[0] = offset
             try:
                 if offset in lethal:
                     raise RuntimeError(lethal[offset])
-                sample = self._sample(
-                    outcome.index, work.position + offset, *reads[offset : offset + 1]
-                )
+                stopping.check()
+                if offset < len(reads):
+                    sample = self._sample(outcome.index, first + offset, reads[offset])
+                else:
+                    sample = get(outcome.index, first + offset)
             except Exception as error:
                 if (
                     isinstance(error, _NOT_THE_SAMPLES)
